@@ -1,0 +1,5 @@
+import sys
+
+from ucl_dist.cli import main
+
+sys.exit(main())

@@ -1,0 +1,73 @@
+"""From presets and overrides to a checked config."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from ucl_dist.config.presets import DEFAULTS, Layers, in_order
+from ucl_dist.config.schema import Config, Section
+from ucl_dist.config.text import Tree, flatten, parse_override
+from ucl_dist.errors import UserError, unknown
+
+S = TypeVar("S", bound=Section)
+
+
+def load_config(names: Sequence[str], overrides: Sequence[str] = ()) -> Config:
+    """Apply presets or YAML files, then `key=value` overrides, and check the result."""
+    layers = Layers()
+    for name in in_order(names):
+        layers.add(name)
+    for override in overrides:
+        layers.update(parse_override(override))
+    return checked(layers.tree)
+
+
+def checked(tree: Tree) -> Config:
+    # First what needs no PyTorch, so that most mistakes are reported at once.
+    plugins = validated(Config, {**tree, "objective": {"name": ""}, "strategies": {}}).plugins
+
+    from ucl_dist.registry import Registry
+
+    registry = Registry(plugins)
+    chosen = _section(tree, "objective", "objective.name=mcc")
+    if not isinstance(chosen.get("name"), str):
+        raise UserError("No objective is set. Start from a benchmark: `ucl-dist configs` lists them.")
+    objective = validated(registry.objective(chosen["name"]).Options, chosen, "objective.")
+    strategies = {
+        name: validated(registry.strategy(name).Options, options, f"strategies.{name}.")
+        for name, options in _section(tree, "strategies", "strategies.replay={}").items()
+        if options is not None
+    }
+    config = validated(Config, {**tree, "objective": objective, "strategies": registry.in_order(strategies)})
+    registry.check(config)
+    return config
+
+
+def validated(model: type[S], tree: Any, prefix: str = "") -> S:
+    """Read a section, and report every mistake in it by its full key."""
+    try:
+        return model.model_validate(tree)
+    except ValidationError as errors:
+        valid = [*DEFAULTS, *(prefix + name for name in model.model_fields)]
+        lines = []
+        for error in errors.errors():
+            key = (prefix + ".".join(part for part in error["loc"] if isinstance(part, str))).rstrip(".")
+            if error["type"] in ("extra_forbidden", "invalid_key"):
+                lines.append(str(unknown("key", next(iter(flatten({key: error["input"]}))), valid)))
+            elif error["type"] == "value_error":
+                lines.append(f"Impossible config: {error['ctx']['error']}.")
+            elif error["type"] == "model_type":
+                lines.append(f"{key} is a section: set its keys, as in {key}.KEY=VALUE, or write {key}={{}}.")
+            elif error["type"] == "tuple_type":
+                lines.append(f"{key}={error['input']}: this is a list, as in {key}=[{error['input']}].")
+            else:
+                lines.append(f"{key}={error['input']}: {error['msg']}.")
+        raise UserError("\n".join(lines)) from None
+
+
+def _section(tree: Tree, key: str, example: str) -> Tree:
+    section = tree.get(key, {})
+    if not isinstance(section, dict):
+        raise UserError(f"{key} is a section: use a preset with -c, or a key, as in {example}.")
+    return section

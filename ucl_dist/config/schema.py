@@ -1,0 +1,364 @@
+"""Every key, with its type, range, default and meaning. docs/config.md is generated from this file.
+
+A run's folder is named after the keys that differ from these defaults, so changing a default orphans
+stored runs: change the presets instead.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SerializeAsAny, model_validator
+
+from ucl_dist.errors import UserError
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+# Keys that say where and how a run executes. They may change between its starts.
+OPERATIONAL = frozenset(
+    {
+        "run_dir",
+        "plugins",
+        "data.root",
+        "data.shards",
+        "data.loader",
+        "data.workers",
+        "data.classes",
+        "data.labelled",
+        "data.download",
+        "train.device",
+        "train.compile",
+        "train.trackers",
+        "train.micro_batch",
+        "train.stop_after",
+        "train.checkpoint_minutes",
+        "eval.batch",
+    }
+)
+
+
+class Section(BaseModel):
+    """A group of keys. Each key's docstring is its entry in the reference."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Options(Section):
+    """The keys of one objective or strategy, which declares them in a subclass."""
+
+
+class ObjectiveOptions(Options):
+    name: str
+    """The objective. Naming another one drops the options that were set for the last."""
+
+
+Dataset = Literal[
+    "folder",
+    "cifar10",
+    "cifar100",
+    "imagenet100",
+    "imagenet1k",
+    "core50",
+    "tinyimagenet",
+    "mnist",
+    "fashion_mnist",
+    "svhn",
+    "generated",
+]
+
+
+def data_home() -> Path | None:
+    """The folder that holds a user's datasets and their shards, if they have named one."""
+    home = os.environ.get("UCL_DIST_DATA")
+    return Path(home).expanduser().absolute() if home else None
+
+
+class Data(Section):
+    dataset: Dataset = "folder"
+    """How to read `data.root`."""
+    root: Location | None = None
+    """The dataset as downloaded. Default: `<dataset>` under `$UCL_DIST_DATA`, else under `./data`."""
+    shards: Location | None = None
+    """The folder for its shards. Default: one under `$UCL_DIST_DATA/shards`, else under `./shards`."""
+    download: bool = False
+    """Download a public dataset into `data.root` if it is not there."""
+    loader: Literal["auto", "ffcv", "direct"] = "auto"
+    """`ffcv` reads shards and `direct` the dataset's own files. `auto` is `ffcv` where it is installed."""
+    workers: Count | None = None
+    """Threads that decode images. Default: one for each core."""
+    size: Annotated[int, Field(ge=8, le=1024)] = 32
+    """The side of the square that the encoder sees, in pixels."""
+    tasks: Count | None = None
+    """How many tasks the classes are cut into. Default: the dataset's own, or one for each class."""
+    task_by: Literal["class", "superclass", "recording"] = "class"
+    """What makes a task: consecutive classes, CIFAR-100's superclasses, or CORe50's recordings."""
+    label_by: Literal["object", "category"] = "object"
+    """CORe50's classes: its 50 objects or its 10 categories."""
+    classes: Location | None = None
+    """A text file with the classes to use, in stream order: one name a line, or ImageNet wnids."""
+    class_order: Literal["default", "seed"] = "default"
+    """`default` is the list's order, the benchmark's, or by name. `seed` shuffles it by `split_seed`."""
+    labelled: Location | None = None
+    """Class folders to score on. With it, `data.root` holds one folder of unlabelled images for each task."""
+    per_class: Count | None = None
+    """Use at most this many training images of a class."""
+    validation: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Score on this share of the training images, held out, in place of the test split. For tuning."""
+    hold_out: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share of each class that becomes the test split, where the dataset has none."""
+    split_seed: Seed = 0
+    """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
+    max_side: Annotated[int, Field(ge=8, le=4096)] = 512
+    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop."""
+    jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90
+    """Shards hold images of more than 128 x 128 pixels as JPEG of this quality, and others raw."""
+    skip_unreadable: bool = False
+    """Leave out images that cannot be decoded, and list them in the manifest."""
+
+    @property
+    def source(self) -> Path:
+        return self.root or (data_home() or Path.cwd() / "data") / self.dataset
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for given, key, dataset in (
+            (self.task_by == "superclass", "task_by=superclass", "cifar100"),
+            (self.task_by == "recording", "task_by=recording", "core50"),
+            (self.label_by == "category", "label_by=category", "core50"),
+            (self.labelled is not None, "labelled", "folder"),
+        ):
+            if given and self.dataset != dataset:
+                raise ValueError(f"data.{key} is for data.dataset={dataset}, not {self.dataset}")
+        if self.task_by != "class" and (self.tasks or self.classes or self.class_order != "default"):
+            raise ValueError(
+                f"data.task_by={self.task_by} fixes the tasks: drop data.tasks and any class order"
+            )
+        if self.labelled and (self.tasks or self.class_order != "default"):
+            raise ValueError(
+                "with data.labelled the tasks are data.root's folders: drop data.tasks and class_order"
+            )
+        return self
+
+
+class Stream(Section):
+    mode: Literal["online", "offline"] = "online"
+    """`online`: one pass, in batches that ignore task boundaries. `offline`: `epochs` over each task."""
+    order: Literal["sequential", "blurred", "imbalanced", "iid"] = "sequential"
+    """How tasks follow each other."""
+    batch: Annotated[int, Field(ge=2)] = 100
+    """Stream images in a batch, over all processes."""
+    repeats: Count = 1
+    """Optimiser steps for each batch: the K of online rehearsal."""
+    epochs: Count = 1
+    """Passes over each task, offline."""
+    per_task: Annotated[int, Field(ge=2)] | None = None
+    """Draw at most this many images of a task."""
+    shuffle: bool = True
+    """Shuffle inside a task. Otherwise images come in the dataset's order."""
+    blur: Annotated[float, Field(gt=0, le=0.5)] = 0.25
+    """`blurred`: the share of a task, on each side of a boundary, that mixes with its neighbour."""
+    short_tasks: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    """`imbalanced`: the tasks that are cut short, counted from 0."""
+    short_share: Share = 0.5
+    """`imbalanced`: the share that a short task keeps."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.mode == "online" and self.epochs != 1:
+            raise ValueError("an online stream makes one pass; for epochs, set stream.mode=offline")
+        if self.mode == "offline" and self.order == "blurred":
+            raise ValueError("offline tasks have sharp boundaries; a blurred stream needs stream.mode=online")
+        if (self.order == "imbalanced") != bool(self.short_tasks) and self.order != "iid":
+            raise ValueError("stream.order=imbalanced and stream.short_tasks go together")
+        return self
+
+
+class Views(Section):
+    count: Annotated[int, Field(ge=1, le=1024)] = 2
+    """Views of each image."""
+    area: tuple[Share, Share] = (0.2, 1.0)
+    """The range of a crop's area, as a share of the image."""
+    ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+    """The range of a crop's width over its height."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """How crops are resized. Both are antialiased."""
+    flip: Probability = 0.5
+    """The chance of a horizontal flip."""
+    jitter: Probability = 0.8
+    """The chance of colour jitter: the next four, in random order."""
+    brightness: Weight = 0.4
+    """The factor is drawn from 1 - x to 1 + x."""
+    contrast: Weight = 0.4
+    """The factor is drawn from 1 - x to 1 + x."""
+    saturation: Weight = 0.4
+    """The factor is drawn from 1 - x to 1 + x."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The largest turn of the colour wheel, as a share of a full turn."""
+    grayscale: Probability = 0.2
+    """The chance of dropping colour."""
+    blur: Probability = 0.0
+    """The chance of Gaussian blur."""
+    blur_sigma: tuple[Positive, Positive] = (0.1, 2.0)
+    """The range of its standard deviation, in pixels."""
+    blur_radius: Annotated[int, Field(ge=1, le=64)] = 6
+    """Its kernel is 2 x radius + 1 pixels wide."""
+    solarise: Probability = 0.0
+    """The chance of inverting the values above one half."""
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    """Subtracted from RGB values in [0, 1], in training and in evaluation."""
+    std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+    """What they are then divided by."""
+
+    @model_validator(mode="after")
+    def _ranges_ascend(self) -> Self:
+        for key in ("area", "ratio", "blur_sigma"):
+            low, high = getattr(self, key)
+            if low > high:
+                raise ValueError(f"views.{key} is [low, high], and {low} is above {high}")
+        return self
+
+
+class Model(Section):
+    backbone: str = "resnet18"
+    """The network whose features are evaluated: `resnet18`, `torchvision/NAME`, `timm/NAME` or a plug-in's."""
+    pretrained: bool = False
+    """Start a torchvision or timm backbone from its published weights. Set `views.mean` and `std` to match."""
+    stem: Literal["cifar", "imagenet"] = "cifar"
+    """`resnet18`'s first layer: 3 x 3 at stride 1, or 7 x 7 at stride 2 with max-pooling."""
+    width: Annotated[int, Field(ge=1, le=1024)] = 64
+    """`resnet18`'s channels in the first stage. Features are 8 times as wide."""
+    blocks: Annotated[int, Field(ge=1, le=64)] = 2
+    """`resnet18`'s blocks in each of the four stages."""
+    zero_residual: bool = False
+    """Start each of `resnet18`'s blocks as the identity."""
+    bn_views: Count | None = None
+    """Views that BatchNorm normalises together, over all of a step's images. Default: all views."""
+    projector_hidden: Count | None = None
+    """The projector's hidden width. Default: that of the objective's paper."""
+    projector_dim: Annotated[int, Field(ge=2)] | None = None
+    """The projector's output width. Default: that of the objective's paper."""
+    predictor_hidden: Count | None = None
+    """The predictor's hidden width, where there is one. Default: that of the objective's paper."""
+
+
+class Memory(Section):
+    policy: Literal["none", "similarity", "reservoir", "fifo", "psa", "per_task", "by_strategy"] = "none"
+    """Which images the replay memory keeps."""
+    capacity: Annotated[int, Field(ge=2)] = 1024
+    """How many it keeps."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """`similarity`: the weight of an item's stored feature when a new one arrives."""
+    views: Count | None = None
+    """`similarity`: how many views' projections are averaged into that feature. Default: all."""
+
+
+class Optimizer(Section):
+    name: Literal["sgd", "lars"] = "sgd"
+    """SGD with momentum, or the same inside clipped LARS."""
+    lr: Positive = 0.03
+    """The learning rate. It is never scaled by batch size or process count."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum."""
+    weight_decay: Weight = 1e-4
+    """LARS leaves biases and BatchNorm undecayed; SGD decays everything."""
+    eta: Positive = 0.005
+    """LARS's trust coefficient."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """`cosine` falls to zero over the stream online, and over each task offline."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of that span over which the rate first rises from zero."""
+
+
+class Train(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is a GPU where there is one."""
+    precision: Literal["auto", "bf16", "fp16", "fp32", "fp64"] = "auto"
+    """`auto` is `bf16` on GPUs that have it, `fp16` on older ones and `fp32` on a CPU. `fp64` is for checks."""
+    compile: Literal["auto", "true", "false"] = "auto"
+    """Compile the backbone. `auto` does so on one GPU, for runs long enough to repay it."""
+    micro_batch: Count | None = None
+    """The most crops that one device holds activations for. It never changes the result."""
+    stop_after: Annotated[int, Field(ge=0)] | None = None
+    """Save and exit 0 once this many optimiser steps are done."""
+    checkpoint_minutes: Weight = 10.0
+    """The time between checkpoints. There is also one at each task's end and on a signal."""
+    gradient_cosine: bool = False
+    """Log the cosine between the gradients of consecutive steps."""
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also send the curves to these. Each is an extra of the same name."""
+
+    def resolved_precision(self, gpu: bool, has_bf16: bool) -> str:
+        if self.precision == "fp16" and not gpu:
+            raise UserError("train.precision=fp16 needs a GPU. On a CPU, use bf16 or fp32.")
+        if self.precision != "auto":
+            return self.precision
+        return "fp32" if not gpu else "bf16" if has_bf16 else "fp16"
+
+
+class Eval(Section):
+    headline: Literal["all_classes", "within_task"] = "all_classes"
+    """The protocol that summaries show first. All protocols are measured."""
+    k: Count = 50
+    """Neighbours that vote, or the whole bank where it is smaller."""
+    temperature: Positive = 0.07
+    """A vote weighs exp(cosine / temperature)."""
+    crop: Share = 1.0
+    """Evaluation sees the central square of this share of an image's shorter side."""
+    bank_per_class: Count | None = None
+    """Put at most this many training images of a class in the bank."""
+    test_per_class: Count | None = None
+    """Score at most this many test images of a class."""
+    every_steps: Count | None = None
+    """Also evaluate inside tasks, for convergence curves."""
+    batch: Count = 256
+    """Images that one device encodes at a time."""
+
+
+class Config(Section):
+    seed: Seed = 0
+    """Decides weights, stream order, views and replay."""
+    run_dir: Location | None = None
+    """The run's folder. Default: one under `./runs`, named after the run's identity."""
+    plugins: tuple[Location, ...] = ()
+    """Python files with objectives, strategies or backbones of your own."""
+    data: Data = Data()
+    stream: Stream = Stream()
+    views: Views = Views()
+    model: Model = Model()
+    objective: SerializeAsAny[ObjectiveOptions]
+    strategies: dict[str, SerializeAsAny[Options]] = {}
+    memory: Memory = Memory()
+    optimizer: Optimizer = Optimizer()
+    train: Train = Train()
+    eval: Eval = Eval()
+
+    @property
+    def joint(self) -> bool:
+        """Whether all tasks are learned together, so that nothing can be forgotten."""
+        return self.stream.order == "iid" or "multitask" in self.strategies
+
+    @property
+    def knows_tasks(self) -> bool:
+        """Whether methods are told task ids and boundaries."""
+        return self.stream.mode == "offline" and not self.joint
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        count = self.views.count
+        if self.model.bn_views and count % self.model.bn_views:
+            raise ValueError(f"model.bn_views={self.model.bn_views} must divide views.count={count}")
+        if self.memory.views and self.memory.views > count:
+            raise ValueError(f"memory.views={self.memory.views} is above views.count={count}")
+        if self.memory.policy == "per_task" and not self.knows_tasks:
+            raise ValueError("memory.policy=per_task needs task boundaries, which only offline streams have")
+        if self.model.pretrained and self.model.backbone == "resnet18":
+            raise ValueError(
+                "model.pretrained needs a backbone such as torchvision/resnet18 or timm/resnet18"
+            )
+        return self

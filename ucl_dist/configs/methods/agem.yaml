@@ -1,0 +1,5 @@
+# A-GEM: never step against the gradient of the memory.
+strategies: {agem: {}}
+when:
+  no_memory:
+    memory: {policy: per_task, capacity: 256}

@@ -1,0 +1,2 @@
+# Alternate Task Discrimination (Cheng et al.): tell the tasks apart, in turns with the encoder.
+strategies: {atd: {}}

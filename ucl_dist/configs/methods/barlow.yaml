@@ -1,0 +1,3 @@
+# Barlow Twins with Cheng et al.'s views and optimiser.
+include: [simsiam]
+objective: {name: barlow}

@@ -1,0 +1,2 @@
+# CaSSLe (Fini et al.): distil the last task's embeddings through a predictor.
+strategies: {cassle: {}}

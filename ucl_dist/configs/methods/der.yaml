@@ -1,0 +1,5 @@
+# DER: keep the outputs on stored images near what they were.
+strategies: {der: {}}
+when:
+  no_memory:
+    memory: {policy: reservoir, capacity: 256}

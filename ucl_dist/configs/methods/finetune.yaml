@@ -1,0 +1,2 @@
+# The objective alone: clears every strategy and the memory.
+replaces: [strategies, memory]

@@ -1,0 +1,4 @@
+# GSS: replay from a memory chosen for diverse gradients.
+replaces: [memory, strategies.replay]
+strategies: {gss: {}}
+memory: {policy: by_strategy, capacity: 256}

@@ -1,0 +1,5 @@
+# LUMP (Madaan et al.): mix each image with one from the memory.
+strategies: {lump: {}}
+when:
+  no_memory:
+    memory: {policy: reservoir, capacity: 256}

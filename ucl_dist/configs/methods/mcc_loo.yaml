@@ -1,0 +1,3 @@
+# Ours: MCC with the anchor left out of its positive, and otherwise Imai et al.'s method.
+include: [mcc]
+objective: {name: mcc_loo}

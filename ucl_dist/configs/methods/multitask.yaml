@@ -1,0 +1,2 @@
+# Joint training on all tasks: the upper bound.
+strategies: {multitask: {}}

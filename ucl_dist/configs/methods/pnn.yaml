@@ -1,0 +1,2 @@
+# Progressive networks: a new column for each task.
+strategies: {pnn: {}}

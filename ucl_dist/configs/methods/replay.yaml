@@ -1,0 +1,5 @@
+# Plain replay: each step also trains on a batch from the memory.
+strategies: {replay: {}}
+when:
+  no_memory:
+    memory: {policy: reservoir, capacity: 256}

@@ -1,0 +1,2 @@
+# Synaptic Intelligence: hold the weights that mattered to earlier tasks.
+strategies: {si: {}}

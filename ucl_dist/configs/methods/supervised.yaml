@@ -1,0 +1,4 @@
+# Cross-entropy on the labels, with Cheng et al.'s views and optimiser. Scored by kNN like the rest.
+include: [simsiam]
+objective: {name: supervised}
+views: {count: 1}

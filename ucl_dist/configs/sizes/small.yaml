@@ -1,0 +1,6 @@
+# A narrow network and fewer crops: learns something on two CPU cores in minutes.
+at_most:
+  data: {size: 64, per_class: 1000}
+  stream: {epochs: 10}
+  views: {count: 8}
+  model: {width: 16, blocks: 1, projector_hidden: 512, projector_dim: 128, predictor_hidden: 64}

@@ -1,0 +1,193 @@
+"""Bringing a shard folder up to date with its dataset."""
+
+import importlib.util
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ucl_dist.config.schema import Data
+from ucl_dist.data.catalog import UNLABELLED, Catalog, Part
+from ucl_dist.data.download import MissingDataError
+from ucl_dist.data.layouts import read_catalog
+from ucl_dist.data.manifest import Entry, Manifest, load_manifest, settings_of, shard_folder, stamp_of
+from ucl_dist.data.scan import Scanner
+from ucl_dist.errors import UserError, listing
+from ucl_dist.reporting.console import progress
+from ucl_dist.storage import locked, writing
+
+log = logging.getLogger(__name__)
+
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished.json"  # the parts that an interrupted build completed
+INSTALL_FFCV = (
+    "install OpenCV and libjpeg-turbo (Debian: libopencv-dev libturbojpeg0-dev pkg-config), "
+    "then `pip install ffcv==1.0.2`"
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A dataset that is ready to be read."""
+
+    loader: str
+    folder: Path
+    manifest: Manifest
+    catalog: Catalog | None  # the files that `direct` reads
+
+
+def resolve_loader(data: Data) -> str:
+    installed = importlib.util.find_spec("ffcv") is not None
+    if data.loader == "ffcv" and not installed:
+        raise UserError(f"FFCV is not installed. Use data.loader=direct, or {INSTALL_FFCV}.")
+    return data.loader if data.loader != "auto" else "ffcv" if installed else "direct"
+
+
+def cores() -> int:
+    """Those that this process may use, which under Slurm is fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def prepare(data: Data) -> Prepared:
+    """Check the dataset, and read whatever part of it is new or has changed."""
+    survey = Survey(data)
+    if data.loader == "auto" and survey.loader == "direct":
+        log.info(
+            "FFCV is not installed, so images come from the dataset's own files. To add it, %s.", INSTALL_FFCV
+        )
+    if survey.catalog is None:
+        log.info("%s is not here, so the shards in %s stand for it.", data.source, survey.folder)
+    manifest = survey.current()
+    if manifest is None:
+        with locked(survey.folder / ".lock"):
+            manifest = survey.current() or survey.build()  # another build may have finished meanwhile
+    if skipped := sum(len(entry.skipped) for entry in manifest.entries):
+        log.warning("Left out %d unreadable images. %s lists them.", skipped, survey.folder / MANIFEST)
+    return Prepared(
+        survey.loader, survey.folder, manifest, survey.catalog if survey.loader == "direct" else None
+    )
+
+
+class Survey:
+    """A dataset's listing beside what its shard folder holds. Making one decodes no image."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self.loader, self.folder = data, resolve_loader(data), shard_folder(data)
+        self.settings = settings_of(data)
+        self.catalog: Catalog | None = None
+        try:
+            self.catalog = read_catalog(data)
+        except MissingDataError:
+            if self.loader == "direct" or data.source.exists() or not (self.folder / MANIFEST).is_file():
+                raise
+        self.stamps = [stamp_of(part) for part in self.catalog.parts] if self.catalog else []
+
+    def current(self) -> Manifest | None:
+        """The manifest, if it and the shards that the loader needs match the dataset."""
+        manifest = load_manifest(self.folder / MANIFEST)
+        if manifest is None:
+            return None
+        if changes := [key for key, value in self.settings.items() if manifest.settings.get(key) != value]:
+            raise UserError(
+                f"The shards in {self.folder} were built with another data.{', data.'.join(changes)}.\n"
+                "Name another folder in data.shards, or use the settings in its manifest.json."
+            )
+        if self.catalog and (
+            self.stamps != [entry.stamp for entry in manifest.entries]
+            or self.catalog.classes != manifest.classes
+        ):
+            return None
+        before = repr(manifest.entries)
+        if not all(self._usable(entry) for entry in manifest.entries):
+            return None
+        if repr(manifest.entries) != before and os.access(self.folder, os.W_OK):
+            with locked(self.folder / ".stamps.lock"):
+                manifest.save(self.folder / MANIFEST)  # copied shards are verified once
+        return manifest
+
+    def build(self) -> Manifest:
+        if self.catalog is None:
+            stored = load_manifest(self.folder / MANIFEST)
+            bad = [
+                e.shard.file if e.shard else "all"
+                for e in (stored.entries if stored else [])
+                if not self._usable(e)
+            ]
+            raise UserError(
+                f"Shards in {self.folder} are missing or damaged: {listing(dict.fromkeys(bad))}.\n"
+                "Copy them again, or point data.root at the dataset so that they can be built."
+            )
+        manifest = Manifest(self.settings, self.catalog.classes, self.catalog.tasks_own_classes, [])
+        earlier = [m for name in (MANIFEST, UNFINISHED) if (m := load_manifest(self.folder / name))]
+        known = {
+            (e.split, e.task, e.stamp): e for m in earlier if m.settings == self.settings for e in m.entries
+        }
+        todo = []
+        for part, stamp in zip(self.catalog.parts, self.stamps, strict=True):
+            entry = known.get((part.split, part.task, stamp))
+            if entry and self._usable(entry):
+                manifest.entries.append(entry)
+            else:
+                todo.append((part, stamp))
+        if (self.folder / MANIFEST).is_file():
+            log.info("%d parts in %s are missing, damaged or older than the dataset.", len(todo), self.folder)
+        self._scan(todo, manifest)
+
+        places = {(part.split, part.task): place for place, part in enumerate(self.catalog.parts)}
+        manifest.entries.sort(key=lambda entry: places[entry.split, entry.task])
+        _check_nothing_emptied(self.catalog, manifest)
+        manifest.save(self.folder / MANIFEST)
+        self._remove_unused(manifest, earlier)
+        return manifest
+
+    def _usable(self, entry: Entry) -> bool:
+        return self.loader == "direct" or (entry.shard is not None and entry.shard.is_whole(self.folder))
+
+    def _scan(self, todo: list[tuple[Part, str]], manifest: Manifest) -> None:
+        write, workers = self.loader == "ffcv", self.data.workers or cores()
+        title = "Building shards" if write else "Checking images"
+        with (
+            progress(title, sum(len(part.items) for part, _ in todo)) as advance,
+            ThreadPoolExecutor(workers) as decoders,
+            ThreadPoolExecutor(workers) as writers,
+        ):
+            scanner = Scanner(self.data, self.folder, decoders, advance)
+            try:
+                for done in as_completed([writers.submit(scanner.scan, *job, write) for job in todo]):
+                    if entry := done.result():
+                        manifest.entries.append(entry)
+                        manifest.save(self.folder / UNFINISHED)
+            finally:
+                scanner.cancelled.set()
+                writers.shutdown(cancel_futures=True)
+        if scanner.unreadable and not self.data.skip_unreadable:
+            lines = [f"  {path}: {reason}" for path, reason in sorted(scanner.unreadable.items())]
+            remedy = "Replace or remove them, or leave them out with data.skip_unreadable=true."
+            raise UserError("\n".join([f"{len(lines)} images cannot be read:", *lines, remedy]))
+
+    def _remove_unused(self, manifest: Manifest, earlier: list[Manifest]) -> None:
+        """Only files that a manifest of ours named: the folder may hold a user's own."""
+        used = {entry.shard.file for entry in manifest.entries if entry.shard}
+        named = {Path(entry.shard.file).name for old in earlier for entry in old.entries if entry.shard}
+        with writing(self.folder):
+            for name in named - used | {UNFINISHED}:
+                (self.folder / name).unlink(missing_ok=True)
+
+
+def _check_nothing_emptied(catalog: Catalog, manifest: Manifest) -> None:
+    for part, entry in zip(catalog.parts, manifest.entries, strict=True):
+        if lost := {label for label, count in part.runs if count} - {label for label, _ in entry.runs}:
+            names = [f"task {part.task}" if label == UNLABELLED else catalog.classes[label] for label in lost]
+            raise UserError(f"No {part.split} image of {listing(sorted(names))} can be read.")
+
+
+def without_skipped(part: Part, entry: Entry) -> Part:
+    if not entry.skipped or isinstance(part.items, np.ndarray):
+        return part
+    skipped = {row for row, _ in entry.skipped}
+    return replace(
+        part, runs=entry.runs, items=[path for row, path in enumerate(part.items) if row not in skipped]
+    )

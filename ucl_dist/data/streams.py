@@ -1,0 +1,103 @@
+"""The order in which images arrive, as a pure function of the seed."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ucl_dist.config import Config
+from ucl_dist.errors import UserError
+from ucl_dist.seeds import generator
+
+
+@dataclass(frozen=True)
+class Tick:
+    """One of the `stream.repeats` turns that a batch gets. Each is normally one optimiser step."""
+
+    ids: np.ndarray
+    batch: int  # counted over the whole stream
+    repeat: int
+    task: int  # online, the task whose nominal span holds the batch's first image
+    progress: tuple[int, int]  # ticks done and in all, in the span of a learning-rate schedule
+
+
+class Stream:
+    """`ticks` is its length, and row i of the accuracy matrix is due once `ends[i]` ticks are done."""
+
+    def __init__(self, config: Config, tasks: list[np.ndarray]) -> None:
+        self._seed, self._spec = config.seed, config.stream
+        spec = self._spec
+        if beyond := [task for task in spec.short_tasks if task >= len(tasks)]:
+            raise UserError(f"stream.short_tasks names task {beyond[0]}, and the last is {len(tasks) - 1}.")
+        chosen = [self._choose(ids, task) for task, ids in enumerate(tasks)]
+        self.sizes = [len(ids) for ids in chosen]
+        self._online = spec.mode == "online"
+        self._shuffle = spec.shuffle or config.joint
+        # A span is what an epoch runs over: the whole stream online, and a task offline.
+        if self._online and not config.joint:
+            self._spans = [self._line_up(chosen)]
+        else:
+            self._spans = [np.concatenate(chosen)] if config.joint else chosen
+        self._lined_up = self._online and not config.joint
+        self._cuts = [_cuts(len(ids), spec.batch, span) for span, ids in enumerate(self._spans)]
+        lengths = [(len(cuts) - 1) * spec.epochs * spec.repeats for cuts in self._cuts]
+        self._starts = [0, *accumulate(lengths)]
+        self._nominal_ends = list(accumulate(self.sizes))
+        self._epoch: tuple[tuple[int, int], np.ndarray] | None = None
+
+        self.ticks = self._starts[-1]
+        self.images = sum(self.sizes) * spec.epochs
+        self.ends = self._starts[1:]
+        if self._online:
+            self.ends = [bisect_right(self._cuts[0], end - 1) * spec.repeats for end in self._nominal_ends]
+
+    def at(self, tick: int) -> Tick:
+        span = bisect_right(self._starts, tick) - 1
+        start, cuts, repeats = self._starts[span], self._cuts[span], self._spec.repeats
+        epoch, batch = divmod((tick - start) // repeats, len(cuts) - 1)
+        ids = self.epoch(span, epoch)[cuts[batch] : cuts[batch + 1]]
+        task = bisect_right(self._nominal_ends, cuts[batch]) if self._online else span
+        return Tick(
+            ids, tick // repeats, tick % repeats, task, (tick - start, self._starts[span + 1] - start)
+        )
+
+    def rows_due(self, ticks_done: int) -> int:
+        return bisect_right(self.ends, ticks_done)
+
+    def epoch(self, span: int, epoch: int) -> np.ndarray:
+        """The ids of one pass, in order."""
+        if self._lined_up or not self._shuffle:
+            return self._spans[span]
+        if self._epoch is None or self._epoch[0] != (span, epoch):
+            self._epoch = (
+                (span, epoch),
+                generator(self._seed, "epoch", span, epoch).permutation(self._spans[span]),
+            )
+        return self._epoch[1]
+
+    def _choose(self, ids: np.ndarray, task: int) -> np.ndarray:
+        spec = self._spec
+        count = min(len(ids), spec.per_task or len(ids))
+        if task in spec.short_tasks:
+            count = max(1, round(count * spec.short_share))
+        return np.sort(generator(self._seed, "choose", task).permutation(ids)[:count])
+
+    def _line_up(self, tasks: list[np.ndarray]) -> np.ndarray:
+        if self._spec.shuffle:
+            tasks = [generator(self._seed, "order", task).permutation(ids) for task, ids in enumerate(tasks)]
+        if self._spec.order == "blurred":
+            # SCALE's procedure: mirror images about the boundary swap, less often the further out they are.
+            for task, (earlier, later) in enumerate(pairwise(tasks)):
+                width = int(self._spec.blur * min(len(earlier), len(later)))
+                chance = np.linspace(0.5, 0.05, width, endpoint=False)
+                swap = np.flatnonzero(generator(self._seed, "blur", task).random(width) < chance)
+                earlier[-1 - swap], later[swap] = later[swap], earlier[-1 - swap]
+        return np.concatenate(tasks)
+
+
+def _cuts(count: int, batch: int, span: int) -> list[int]:
+    """Batch boundaries. A last image on its own joins the batch before it: BatchNorm needs two."""
+    if count < 2:
+        raise UserError(f"Task {span} has one training image, and a batch needs two.")
+    return [*range(0, count - 1, batch), count]

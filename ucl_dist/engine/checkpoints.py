@@ -1,0 +1,93 @@
+"""Checkpoints and encoders as safetensors files, which hold data and never code."""
+
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ucl_dist.errors import RunError, UserError
+from ucl_dist.storage import check_format, file_digest, replacing, writing
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+KEPT = 2
+# A serial number, the step, and a checksum of the file.
+NAME = re.compile(r"(\d+)-step(\d+)-([0-9a-f]{12})\.safetensors")
+
+Stored = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+def serialise(tensors: dict[str, Tensor], state: dict[str, Any]) -> bytes:
+    copies = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    if broken := [name for name, tensor in copies.items() if not tensor.isfinite().all()]:
+        raise RunError(f"{broken[0]} is not finite, so nothing was saved. Lower optimizer.lr.")
+    return safetensors.torch.save(copies, {"ucl_dist": json.dumps({"format": FORMAT, **state})})
+
+
+def write(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def read(path: Path) -> Stored:
+    try:
+        with safe_open(path, "pt") as file:
+            state = json.loads(file.metadata()["ucl_dist"])
+            check_format(path, state["format"], FORMAT)
+            return {name: file.get_tensor(name) for name in file.keys()}, state  # noqa: SIM118
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged, or was not written by ucl-dist: {error}.") from error
+
+
+class Checkpoints:
+    """A folder with the newest two."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _listed(self) -> list[tuple[Path, re.Match[str]]]:
+        """Oldest first."""
+        matches = [(path, NAME.fullmatch(path.name)) for path in self.folder.glob("*.safetensors")]
+        return sorted(((path, match) for path, match in matches if match), key=lambda found: int(found[1][1]))
+
+    def save(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        content, earlier = serialise(tensors, state), self._listed()
+        serial = int(earlier[-1][1][1]) + 1 if earlier else 0
+        with writing(self.folder):
+            for abandoned in self.folder.glob(".*.partial"):
+                abandoned.unlink()
+            name = f"{serial:06d}-step{state['steps']}-{hashlib.sha256(content).hexdigest()[:12]}.safetensors"
+            write(self.folder / name, content)
+            for path, _ in earlier[: 1 - KEPT]:
+                path.unlink()
+
+    def newest(self) -> Stored | None:
+        """The newest that is whole. Damaged ones after it are set aside."""
+        damaged: list[Path] = []
+        for path, match in reversed(self._listed()):
+            if not file_digest(path).startswith(match[3]):
+                damaged.append(path)
+                continue
+            for bad in damaged:
+                log.warning(
+                    "%s is damaged. Going on from the checkpoint before it, at step %s.", bad, match[2]
+                )
+                with writing(bad):
+                    bad.rename(bad.with_suffix(".damaged"))
+            return read(path)
+        if damaged:
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or remove them to start over."
+            )
+        return None

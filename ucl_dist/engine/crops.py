@@ -1,0 +1,69 @@
+"""The crops of a step, and how their rows are shared out among ranks and passes."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from ucl_dist.config.schema import Views
+from ucl_dist.errors import UserError
+
+
+@dataclass(frozen=True, eq=False)
+class Crops:
+    """`views.count` views of each image in `ids`."""
+
+    ids: np.ndarray
+    views: Views
+    purpose: str = "main"  # crops with the same purpose, in the same step and place, are augmented alike
+    blend: "tuple[Crops, float] | None" = (
+        None  # (other, l): the first images become l * own + (1 - l) * other
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One forward pass through whole BatchNorm groups."""
+
+    rows: np.ndarray  # this rank's, group by group
+    local: list[int]  # this rank's rows in each group
+    total: list[int]  # all ranks' rows in each group
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Rows are numbered set by set, image by image, view by view. Each rank takes a contiguous slice."""
+
+    passes: list[Pass]
+    counts: list[int]  # rows on each rank
+    restore: np.ndarray | None  # puts the gathered rows back in order, if they are not
+
+
+@lru_cache(maxsize=16)
+def lay_out(
+    shapes: tuple[tuple[int, int], ...], bn_views: int | None, micro_batch: int | None, rank: int, ranks: int
+) -> Layout:
+    """`shapes` holds (images, views) for each set. View v of every set is in group v // bn_views."""
+    view = np.concatenate([np.tile(np.arange(views), images) for images, views in shapes])
+    group = view // (bn_views or len(view))
+    counts = [len(rows) for rows in np.array_split(view, ranks)]
+    owner = np.repeat(np.arange(ranks), counts)
+    table = np.zeros((ranks, group.max() + 1), int)
+    np.add.at(table, (owner, group), 1)
+
+    limit = micro_batch or len(view)
+    if table.max() > limit:
+        raise UserError(
+            f"train.micro_batch={limit}, but one BatchNorm group puts {table.max()} crops on a device.\n"
+            f"Set train.micro_batch={table.max()}, use more processes, or lower model.bn_views "
+            "(which changes the experiment)."
+        )
+    passes, first = [], 0
+    while first < table.shape[1]:
+        stop = first + int((table[:, first:].cumsum(1).max(0) <= limit).sum())
+        rows = np.flatnonzero((owner == rank) & (group >= first) & (group < stop))
+        rows = rows[np.argsort(group[rows], kind="stable")]
+        passes.append(Pass(rows, table[rank, first:stop].tolist(), table[:, first:stop].sum(0).tolist()))
+        first = stop
+    restore = np.argsort(np.lexsort((group, owner))) if group.any() else None
+    return Layout(passes, counts, restore)

@@ -1,0 +1,59 @@
+"""What objectives and strategies have in common: the moments at which the engine calls them."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from torch import Tensor, nn
+
+from ucl_dist import config
+
+if TYPE_CHECKING:
+    from ucl_dist.engine.learner import Learner
+    from ucl_dist.engine.step import Step
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class Hooks(nn.Module):
+    """Plain tensor code for one device. Parameters are trained; they and buffers go into checkpoints.
+
+    Keep all that must outlast a step in those, and do not keep the learner.
+    """
+
+    Options: ClassVar[type[config.Options]] = config.Options
+    copies_backbone: ClassVar[bool] = False  # it keeps a copy, or state shaped like the backbone's
+
+    def __init__(self, options: Any, learner: Learner) -> None:
+        super().__init__()
+        self.options = options
+
+    @classmethod
+    def refusal(cls, config: config.Config, objective: Any) -> str | None:
+        """Why this cannot run under `config` with that objective class, or None."""
+        return None
+
+    def start_task(self, learner: Learner, task: int) -> None:
+        """Offline only. The one place to add modules: a resume repeats it, then loads their state."""
+
+    def plan(self, step: Step) -> None:
+        """Change or add to `step.crops`."""
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        """Named, weighted terms. The step minimises the sum of everyone's."""
+        return {}
+
+    def adjust_gradients(self, step: Step) -> None:
+        """Change `.grad`, which is unscaled and that of the whole step."""
+
+    def after_step(self, step: Step) -> None:
+        """The weights have been updated."""
+
+    def end_task(self, learner: Learner, task: int) -> None:
+        """Offline only, before the task is evaluated."""
+
+
+def frozen_copy(module: M) -> M:
+    """A teacher. Refresh it with `load_state_dict`."""
+    return copy.deepcopy(module).requires_grad_(False)

@@ -1,0 +1,71 @@
+"""Everything that is trained or saved as weights: the backbone, the objective and the strategies."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ucl_dist.config import Config
+from ucl_dist.engine.hooks import Hooks
+from ucl_dist.errors import UserError, listing
+from ucl_dist.models.backbones import build_backbone, feature_width
+from ucl_dist.seeds import generator
+
+if TYPE_CHECKING:
+    from ucl_dist.registry import Registry
+
+
+def seed_torch(seed: int, purpose: str, *position: int) -> None:
+    torch.manual_seed(generator(seed, purpose, *position).integers(2**63))
+
+
+class Learner(nn.Module):
+    def __init__(self, config: Config, registry: Registry, classes: int, tasks: int) -> None:
+        super().__init__()
+        self.config, self.classes, self.tasks = config, classes, tasks
+        # Each part has its own seed, so that all methods start from the same backbone.
+        seed_torch(config.seed, "backbone")
+        self.backbone = build_backbone(registry.backbone(config.model.backbone), config.model)
+        self.width = feature_width(self.backbone, config.model.backbone, config.data.size)
+        seed_torch(config.seed, "objective")
+        self.objective = registry.objective(config.objective.name)(config.objective, self)
+        self.strategies = nn.ModuleDict()
+        for name, options in config.strategies.items():
+            seed_torch(config.seed, f"strategy {name}")
+            self.strategies[name] = registry.strategy(name)(options, self)
+
+    @property
+    def hooks(self) -> list[Hooks]:
+        return [self.objective, *(cast(Hooks, strategy) for strategy in self.strategies.values())]
+
+    def start_task(self, task: int) -> None:
+        for name, hooks in zip(["objective", *self.strategies], self.hooks, strict=True):
+            seed_torch(self.config.seed, f"start {name}", task)
+            hooks.start_task(self, task)
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Make all modules, new ones too, ready to train."""
+        self.to(device, dtype)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            if isinstance(module, _BatchNorm):
+                module.num_batches_tracked = None  # unused, and it would count passes, which vary with memory
+        self.train()
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def gradients(self) -> list[Tensor]:
+        """One for each trainable parameter, between the backward pass and the update."""
+        return [cast(Tensor, parameter.grad) for parameter in self.trainable()]
+
+
+def load_weights(module: nn.Module, state: dict[str, Tensor]) -> None:
+    """Strictly, except that BatchNorm's step counter is never stored."""
+    missing, unexpected = module.load_state_dict(state, strict=False)
+    if wrong := [name for name in (*missing, *unexpected) if not name.endswith("num_batches_tracked")]:
+        raise UserError(f"The stored weights do not fit the model. They differ in {listing(wrong)}.")

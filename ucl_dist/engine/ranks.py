@@ -1,0 +1,168 @@
+"""The processes of a run, set up by Accelerate, and every collective that they call."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import check_cuda_p2p_ib_support
+from torch import Tensor
+
+from ucl_dist.config.schema import Train
+from ucl_dist.data.build import cores
+from ucl_dist.errors import RunError, UserError
+
+T = TypeVar("T")
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+_waiting_room: dist.ProcessGroup | None = None
+
+
+class Ranks:
+    def __init__(self, train: Train) -> None:
+        if train.device == "cuda" and not torch.cuda.is_available():
+            raise UserError("train.device=cuda, and PyTorch sees no GPU here.")
+        gpu = train.device != "cpu" and torch.cuda.is_available()
+        expected = int(os.environ.get("WORLD_SIZE", 1))
+        if (
+            gpu and not check_cuda_p2p_ib_support()
+        ):  # RTX 40 cards on old drivers: `accelerate launch` does this
+            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+        if expected > 1:
+            _join(gpu)
+        has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.precision = train.resolved_precision(gpu, has_bf16)
+        self.compute_dtype = DTYPES[self.precision]
+        self.dtype = torch.promote_types(self.compute_dtype, torch.float32)  # of weights, features and losses
+
+        # Accelerate's state is one for each process, and a process may do several runs.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        os.environ.pop(
+            "ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None
+        )  # it would override ours, and scale the loss
+        self.accelerator = Accelerator(
+            cpu=not gpu,
+            mixed_precision=self.precision if self.compute_dtype != self.dtype else "no",
+            dynamo_backend="no",
+            kwargs_handlers=[
+                DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
+                # A cached cast from a pass without gradients would be reused by a pass with them.
+                AutocastKwargs(cache_enabled=False),
+                # A stream is seen once: start low, so that few of its first steps overflow.
+                GradScalerKwargs(init_scale=1024.0, growth_interval=200),
+            ],
+        )
+        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
+        self.device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+        if self.size != expected:
+            raise RunError(f"WORLD_SIZE is {expected}, and Accelerate found {self.size} processes.")
+        if gpu:
+            torch.backends.cudnn.benchmark = True
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        if self.compute_dtype == self.dtype or not enabled:
+            return torch.autocast(self.device.type, enabled=False)
+        return self.accelerator.autocast()
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Run `work` on the main rank, however long it takes, and give all ranks its result or its message."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except RunError as error:
+                outcome[1] = (UserError if isinstance(error, UserError) else RunError)(str(error))
+        dist.broadcast_object_list(outcome, 0, group=_waiting_room)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def highest(self, values: Sequence[int]) -> list[int]:
+        """The maximum of each value over the ranks. It goes between hosts, and never waits for a GPU."""
+        if self.size == 1:
+            return list(values)
+        dist.all_reduce(flags := torch.tensor(values), dist.ReduceOp.MAX, group=_waiting_room)
+        return flags.tolist()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def from_main(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.broadcast(tensor := tensor.contiguous(), 0)
+        return tensor
+
+    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """All ranks' rows, of which rank r has `counts[r]`. Gradients flow back to their owner."""
+        return rows if self.size == 1 else _Gather.apply(rows, list(counts), self.rank)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: list[int], rank: int) -> Tensor:
+        ctx.counts, ctx.rank = counts, rank
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        pieces = padded.new_empty(len(counts), *padded.shape).unbind()
+        dist.all_gather(list(pieces), padded)
+        return torch.cat([piece[:count] for piece, count in zip(pieces, counts, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # Every rank computed the same loss, so its own slice is already the whole gradient of its rows.
+        # The factor undoes the mean that DDP then takes over ranks.
+        return gradient.split(ctx.counts)[ctx.rank] * len(ctx.counts), None, None
+
+
+def pick_gpu(environment: Mapping[str, str], visible: int) -> tuple[int, str]:
+    """A rank's index among the GPUs that it sees, be they all of the node's or its own, and the backend."""
+    local_rank, local_ranks = int(environment["LOCAL_RANK"]), int(environment.get("LOCAL_WORLD_SIZE", 1))
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))
+    bound = any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
+    # NCCL refuses two ranks on one GPU, which is how a distributed run is debugged on a workstation.
+    return local_rank % visible, "nccl" if bound or local_ranks <= max(visible, on_node) else "gloo"
+
+
+def _join(gpu: bool) -> None:
+    """Start the process group, which Accelerate then adopts."""
+    global _waiting_room
+    backend = "gloo"
+    if gpu:
+        index, backend = pick_gpu(os.environ, torch.cuda.device_count())
+        os.environ["LOCAL_RANK"] = str(index)  # Accelerate hands it to DDP as the device
+        torch.cuda.set_device(index)
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(cores_per_rank())
+        torch.set_num_threads(cores_per_rank())
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+    if _waiting_room is None:
+        _waiting_room = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+
+
+def cores_per_rank() -> int:
+    share = os.environ.get("SLURM_CPUS_PER_TASK") if "TORCHELASTIC_RUN_ID" not in os.environ else None
+    return max(1, min(cores(), int(share or cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))))
+
+
+def leave() -> None:
+    """After a run that all ranks have ended together."""
+    global _waiting_room
+    if dist.is_initialized():
+        dist.barrier(group=_waiting_room)
+        dist.destroy_process_group()
+        _waiting_room = None

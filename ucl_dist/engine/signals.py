@@ -1,0 +1,41 @@
+"""A signal only sets a flag. The loop saves and stops when all ranks have agreed on it."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+from ucl_dist.errors import RunError
+
+STOPPING = (signal.SIGINT, signal.SIGUSR2, signal.SIGTERM)
+
+
+class InterruptedRunError(RunError):
+    """The run has been saved, and stopped by a signal."""
+
+    def __init__(self, number: int, steps: int) -> None:
+        name = signal.Signals(number).name
+        super().__init__(f"Stopped by {name} and saved at step {steps}. Repeat the command to go on.")
+        self.signal, self.status = number, 128 + number
+
+
+class Signals:
+    """`received` is the number of the signal that came, or 0. SIGTERM outranks SIGUSR2, as a cancel does a requeue."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._earlier: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._earlier = {number: signal.signal(number, self._note) for number in STOPPING}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == self.received == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
+        self.received = max(self.received, number)

@@ -1,0 +1,133 @@
+"""One step as objectives and strategies see it: whole, as if on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ucl_dist.data.pixels import upload
+from ucl_dist.data.streams import Tick
+from ucl_dist.engine.batchnorm import statistics_frozen
+from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.optimiser import learning_rate
+from ucl_dist.errors import UserError
+from ucl_dist.seeds import generator
+
+if TYPE_CHECKING:
+    from ucl_dist.engine.encoding import Batch
+    from ucl_dist.engine.trainer import Trainer
+    from ucl_dist.strategies.memory import Recalled
+
+T = TypeVar("T")
+
+
+class Step:
+    """`crops` is the plan. From the `loss` hook on, `features` and `embeddings` hold its result."""
+
+    features: dict[str, Tensor]  # the backbone's, for each set of crops: [images, views, width]
+    embeddings: Tensor  # the objective's projector on the main features: [images, views, dim]
+
+    def __init__(self, trainer: Trainer, tick: Tick) -> None:
+        config = trainer.learner.config
+        self._trainer, self._tick, self._batches = trainer, tick, dict[tuple[Crops, ...], "Batch"]()
+        self._position = tick.batch * config.stream.repeats + tick.repeat
+        self.learner, self.memory = trainer.learner, trainer.memory
+        self.arrivals = tick.ids  # the stream's batch
+        self.task = tick.task if config.knows_tasks else None
+        self.repeat = tick.repeat  # which of its batch's `stream.repeats` steps this is
+        self.last_repeat = tick.repeat == config.stream.repeats - 1
+        self.progress = tick.progress[0] / tick.progress[1]  # through the task, or through an online stream
+        self.lr = learning_rate(config.optimizer, *tick.progress)
+        self.crops = {"main": Crops(tick.ids, config.views)}
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Random numbers that depend on the seed, the step and `purpose` alone."""
+        return generator(self.learner.config.seed, purpose, self._position)
+
+    @cached_property
+    def recalled(self) -> Recalled:
+        """This step's draw from the memory, the same for every strategy that asks."""
+        return self.memory.draw(self, "recalled")
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        """On the training device."""
+        return upload(array, self._trainer.ranks.device)
+
+    def labels(self, ids: np.ndarray) -> Tensor:
+        if not self.learner.objective.supervised:
+            raise UserError("Labels are only for objectives that declare `supervised = True`.")
+        return self.tensor(self._trainer.labels[ids])
+
+    def decide(self, choose: Callable[[], T]) -> T:
+        """Take a decision that compares floats. It is taken once, so that rounding cannot split the run."""
+        return self._trainer.ranks.once(choose)
+
+    def agreed(self, decision: Tensor) -> Tensor:
+        """The same for a decision that is already a tensor, without leaving the device."""
+        return self._trainer.ranks.from_main(decision)
+
+    @torch.no_grad()
+    def encode(
+        self, network: nn.Module, names: Sequence[str] | None = None, batch_statistics: bool = True
+    ) -> dict[str, Tensor]:
+        """The features that `network` gives the step's crops, or the named sets of them.
+
+        There are no gradients, and no running statistics change.
+        """
+        sets = {name: self.crops[name] for name in names or self.crops}
+        with self._trainer.mode(network, batch_statistics and self.learner.training):
+            features = self._trainer.encoding.features(self.batch([*sets.values()]), network)
+        return dict(zip(sets, features, strict=True))
+
+    def embed(self, ids: np.ndarray) -> Tensor:
+        """The backbone's features of unaugmented images, as evaluation sees them: [images, width]."""
+        return self._trainer.encoding.embed(self.learner.backbone, ids)
+
+    def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
+        """The gradient of the objective on other crops, for each of `learner.trainable()`."""
+        other = Step(self._trainer, replace(self._tick, ids=crops.ids))
+        other.crops = {"main": crops}
+        with (
+            torch.enable_grad(),
+            self._trainer.mode(self.learner, batch_statistics),
+            statistics_frozen(self.learner),
+        ):
+            # Nothing scales this loss, so fp16 would underflow.
+            other.forward(precise=self._trainer.ranks.precision == "fp16")
+            loss = torch.stack([*self.learner.objective.loss(other).values()]).sum()
+            return self._trainer.gradient(loss, self.learner.trainable())
+
+    def update(self, module: nn.Module, loss: Callable[[], Tensor]) -> None:
+        """In `after_step`: one optimiser step for a frozen `module` alone, on `loss()`."""
+        parameters = list(module.requires_grad_(True).parameters())
+        with torch.enable_grad():
+            for parameter, gradient in zip(
+                parameters, self._trainer.gradient(loss(), parameters), strict=True
+            ):
+                parameter.grad = gradient
+        module.requires_grad_(False)
+        self._trainer.optimiser.step(self.lr)
+
+    # The rest is for the engine.
+
+    def batch(self, sets: Sequence[Crops], precise: bool = False) -> Batch:
+        if tuple(sets) not in self._batches:
+            self._batches[tuple(sets)] = self._trainer.encoding.batch(sets, self._position, precise)
+        return self._batches[tuple(sets)]
+
+    def forward(
+        self, track: bool = False, precise: bool = False, call: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """The fused pass over all crops, then the projector."""
+        ranks, batch = self._trainer.ranks, self.batch([*self.crops.values()], precise)
+        features = self._trainer.encoding.features(batch, self.learner.backbone, track, call)
+        self.features = dict(zip(self.crops, features, strict=True))
+        with nullcontext() if precise else ranks.autocast():
+            self.embeddings = self.learner.objective.projector(self.features["main"]).to(ranks.dtype)

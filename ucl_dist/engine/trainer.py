@@ -1,0 +1,206 @@
+"""One optimiser step, and all the state that steps change."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ucl_dist.data.streams import Tick
+from ucl_dist.engine.encoding import Encoding, evaluating
+from ucl_dist.engine.learner import Learner, load_weights, seed_torch
+from ucl_dist.engine.optimiser import Optimiser
+from ucl_dist.engine.step import Step
+from ucl_dist.errors import UserError
+from ucl_dist.strategies.memory import Memory
+
+
+@dataclass(frozen=True)
+class Outcome:
+    crops: int
+    lr: float
+    values: dict[
+        str, Tensor
+    ]  # `loss`, its terms as `loss.NAME`, and gradient statistics, still on the device
+    overflowed: bool  # under fp16, and so nothing was updated
+
+
+class _Model(nn.Module):
+    """DDP watches what happens inside one `forward`, so the whole loss is computed in this one."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self.learner = learner
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return _Reach.apply(loss(), *self.learner.trainable())
+
+
+class _Reach(torch.autograd.Function):
+    """Makes the backward pass visit every parameter, since DDP would wait for one that a loss leaves out."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * ctx.count
+
+
+class Trainer:
+    def __init__(
+        self, learner: Learner, encoding: Encoding, labels: np.ndarray, compiled: bool = False
+    ) -> None:
+        self.learner, self.encoding, self.ranks, self.labels = learner, encoding, encoding.ranks, labels
+        self.memory = Memory(learner.config)
+        learner.place(self.ranks.device, self.ranks.dtype)
+        self.optimiser = Optimiser(learner.config.optimizer, learner)
+        self._scaler = self.ranks.accelerator.scaler
+        self._compiled = torch.compile(learner.backbone, dynamic=False) if compiled else None
+        self._last_gradient: Tensor | None = None
+        self._prepared: list[int] = []
+        self._model: nn.Module | None = None
+
+    def start_task(self, task: int) -> None:
+        self.learner.start_task(task)
+        self.learner.place(self.ranks.device, self.ranks.dtype)
+        self.optimiser.follow()
+
+    def end_task(self, task: int) -> None:
+        with torch.no_grad():
+            for hooks in self.learner.hooks:
+                hooks.end_task(self.learner, task)
+
+    def step(self, tick: Tick, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
+        """`record` hears of the step before the update, and not at all if the plan is left empty."""
+        step, hooks = Step(self, tick), self.learner.hooks
+        seed_torch(
+            self.learner.config.seed, "step", tick.batch, tick.repeat
+        )  # for dropout in a plug-in's head
+        if step.repeat == 0:
+            self.memory.arrive(step.arrivals, step.task)
+        for hook in hooks:
+            hook.plan(step)
+        if len(step.crops["main"].ids):
+            self.encoding.read_ahead(step.batch([*step.crops.values()]), upcoming)
+            outcome = self._backward(step, tick)
+            record(outcome)
+            if not outcome.overflowed:
+                with torch.no_grad():
+                    for hook in hooks:
+                        hook.adjust_gradients(step)
+                    self.optimiser.step(step.lr)
+                    for hook in hooks:
+                        hook.after_step(step)
+            self.optimiser.sgd.zero_grad()
+            self.memory.observe(step.crops["main"].ids, step.embeddings)
+        if step.last_repeat:
+            self.memory.settle(step)
+
+    def _backward(self, step: Step, tick: Tick) -> Outcome:
+        terms: dict[str, Tensor] = {}
+        # Only the usual shape is compiled: the first batch has nothing to replay, and a last one may be short.
+        usual = tick.batch > 0 and len(tick.ids) == self.learner.config.stream.batch
+
+        def loss() -> Tensor:
+            with self.ranks.autocast(False):
+                step.forward(track=True, call=self._compiled if usual else None)
+                for hook in self.learner.hooks:
+                    for name, term in hook.loss(step).items():
+                        if f"loss.{name}" in terms or term.ndim:
+                            raise UserError(f"The loss term '{name}' is given twice, or is not a scalar.")
+                        terms[f"loss.{name}"] = term
+                return torch.stack([*terms.values()]).sum()
+
+        total = self._distributed()(loss)
+        self.ranks.accelerator.backward(total)
+        for parameter in self.learner.trainable():
+            if parameter.grad is None:  # as under DDP
+                parameter.grad = torch.zeros_like(parameter)
+        if self._scaler:
+            self._scaler.unscale_(self.optimiser.sgd)
+            self._scaler.update()
+        values = {"loss": total, **terms, "gradient_norm": nn.utils.get_total_norm(self.learner.gradients())}
+        overflowed = self._scaler is not None and not bool(values["gradient_norm"].isfinite())
+        if overflowed:
+            del values["gradient_norm"]
+        elif self.learner.config.train.gradient_cosine:
+            values.update(self._gradient_cosine())
+        crops = sum(len(crops.ids) * crops.views.count for crops in step.crops.values())
+        return Outcome(crops, step.lr, {name: value.detach() for name, value in values.items()}, overflowed)
+
+    def _distributed(self) -> nn.Module:
+        """The learner under DDP and mixed precision, wrapped again when its trainable parameters change."""
+        trainable = [id(parameter) for parameter in self.learner.trainable()]
+        if self._model is None or trainable != self._prepared:
+            if self._model is not None:
+                self._model = None
+                self.ranks.accelerator.free_memory()
+                gc.collect()  # the old wrapper's hooks go with it
+            self._model, self._prepared = (
+                self.ranks.accelerator.prepare_model(_Model(self.learner)),
+                trainable,
+            )
+        return self._model
+
+    def _gradient_cosine(self) -> dict[str, Tensor]:
+        gradient = torch.cat(
+            [p.grad.flatten() for p in self.learner.backbone.parameters() if p.grad is not None]
+        )
+        last, self._last_gradient = self._last_gradient, F.normalize(gradient, dim=0)
+        comparable = last is not None and last.shape == gradient.shape
+        return {"gradient_cosine": self._last_gradient @ last} if comparable else {}  # type: ignore[operator]
+
+    def gradient(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Outside DDP, and reduced as DDP would."""
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
+        if self.ranks.size == 1:
+            return list(gradients)
+        flat = self.ranks.sum_(torch.cat([gradient.flatten() for gradient in gradients])) / self.ranks.size
+        return [
+            piece.view(p.shape)
+            for piece, p in zip(flat.split([p.numel() for p in parameters]), parameters, strict=True)
+        ]
+
+    @staticmethod
+    def mode(network: nn.Module, batch_statistics: bool) -> AbstractContextManager[None]:
+        return nullcontext() if batch_statistics else evaluating(network)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Everything that a later step depends on. None of it depends on the number of ranks."""
+        extras = {} if self._last_gradient is None else {"last_gradient": self._last_gradient}
+        if self._scaler:
+            state = self._scaler.state_dict()
+            extras["scaler"] = torch.tensor([state["scale"], state["_growth_tracker"]], dtype=torch.float64)
+        parts = {
+            "learner": self.learner.state_dict(),
+            "momentum": self.optimiser.state_dict(),
+            "memory": self.memory.state_dict(),
+            "trainer": extras,
+        }
+        return {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        def part(prefix: str) -> dict[str, Tensor]:
+            return {
+                name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)
+            }
+
+        load_weights(self.learner, part("learner/"))
+        self.optimiser.load_state_dict(part("momentum/"))
+        self.memory.load_state_dict(part("memory/"), self.ranks.device)
+        extras = part("trainer/")
+        if "last_gradient" in extras:
+            self._last_gradient = extras["last_gradient"].to(self.ranks.device)
+        if self._scaler:
+            scale, steps = extras["scaler"].tolist()
+            self._scaler.load_state_dict(
+                {**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(steps)}
+            )

@@ -1,0 +1,40 @@
+"""Projectors and predictors. They run on the whole step's features."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class Head(nn.Module):
+    """An MLP from [images, views, widths[0]] to [images, views, widths[-1]].
+
+    Its BatchNorm layers take `bn_views` views together, as the backbone's do.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        bn_views: int | None,
+        norm: bool = True,
+        bias: bool = True,
+        last: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for inputs, outputs in pairwise(widths[:-1]):
+            layers += [
+                nn.Linear(inputs, outputs, bias),
+                *([nn.BatchNorm1d(outputs)] if norm else []),
+                nn.ReLU(),
+            ]
+        layers.append(nn.Linear(widths[-2], widths[-1], bias or last is None))
+        self.layers = nn.Sequential(*layers, *([last] if last else []))
+        self.bn_views, self.width = bn_views, widths[-1]
+
+    def forward(self, features: Tensor) -> Tensor:
+        groups = features.split(self.bn_views or features.shape[1], dim=1)
+        return torch.cat(
+            [self.layers(group.flatten(0, 1)).unflatten(0, group.shape[:2]) for group in groups], 1
+        )

@@ -1,0 +1,46 @@
+"""BYOL (Grill et al., 2020), with CaSSLe's heads."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ucl_dist.config.schema import ObjectiveOptions, Probability
+from ucl_dist.engine.hooks import frozen_copy
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.step import Step
+from ucl_dist.models.heads import Head
+from ucl_dist.objectives.objective import Objective
+from ucl_dist.objectives.simsiam import crossed_cosine
+
+
+class BYOL(Objective):
+    """L = sum over both directions of 2 - 2 cos(predictor(z), the moving average's z of the other view)."""
+
+    class Options(ObjectiveOptions):
+        momentum: Probability = 0.99
+        """The moving average's momentum. It rises to 1 over each task, or over an online stream."""
+
+    per_image = True
+    copies_backbone = True
+
+    def __init__(self, options: Options, learner: Learner) -> None:
+        super().__init__(options, learner)
+        model = learner.config.model
+        dim = model.projector_dim or 256
+        self.projector = Head([learner.width, model.projector_hidden or 4096, dim], model.bn_views)
+        self.predictor = Head([dim, model.predictor_hidden or 4096, dim], model.bn_views)
+        self.slow_backbone, self.slow_projector = frozen_copy(learner.backbone), frozen_copy(self.projector)
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        targets = self.slow_projector(step.encode(self.slow_backbone, ["main"])["main"])
+        return {"byol": 4 - 4 * crossed_cosine(self.predictor(step.embeddings), targets)}
+
+    @torch.no_grad()
+    def after_step(self, step: Step) -> None:
+        rate = (1 - self.options.momentum) * (1 + math.cos(math.pi * step.progress)) / 2
+        slow: list[Tensor] = [*self.slow_backbone.parameters(), *self.slow_projector.parameters()]
+        torch._foreach_lerp_(slow, [*step.learner.backbone.parameters(), *self.projector.parameters()], rate)
+        # The average normalises by batch. Its running statistics serve only where the learner uses its own.
+        for copy, buffer in zip(self.slow_backbone.buffers(), step.learner.backbone.buffers(), strict=True):
+            copy.copy_(buffer)

@@ -1,0 +1,12 @@
+"""EMP-SSL (Tong et al., 2023)."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ucl_dist.objectives.multi_crop import MultiCrop
+
+
+class EMPSSL(MultiCrop):
+    def invariance(self, z: Tensor) -> Tensor:
+        """-mean over n, i of cos(z[i, n], mean_n z[i, n]), with no stop-gradient."""
+        return -F.cosine_similarity(z, z.mean(1, keepdim=True), dim=-1).mean()

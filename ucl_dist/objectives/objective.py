@@ -1,0 +1,35 @@
+"""The interface of an objective: a projector, and a loss on the whole step's embeddings."""
+
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ucl_dist.config import Config
+from ucl_dist.config.schema import ObjectiveOptions
+from ucl_dist.engine.hooks import Hooks
+from ucl_dist.models.heads import Head
+
+
+class Objective(Hooks):
+    """A subclass sets `projector` and defines `loss`, which reads `step.embeddings`: [images, views, dim]."""
+
+    Options: ClassVar[type[ObjectiveOptions]] = ObjectiveOptions
+    views: ClassVar[tuple[int, int | None]] = (2, 2)  # the fewest and the most that it takes
+    supervised: ClassVar[bool] = False  # only then may it call `step.labels`
+    per_image: ClassVar[bool] = False  # one image alone has a meaningful loss
+
+    projector: Head
+
+    @classmethod
+    def refusal(cls, config: Config, objective: Any) -> str | None:
+        fewest, most = cls.views
+        if not fewest <= config.views.count <= (most or config.views.count):
+            return f"it takes {fewest}{'' if most == fewest else ' or more'} views, and views.count={config.views.count}"
+        if cls.supervised and config.data.labelled:
+            return "it needs labels, and with data.labelled the training images have none"
+        return None
+
+    def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
+        """For CaSSLe: how far predicted embeddings are from the old model's. Both are [images, views, dim]."""
+        return 2 - 2 * F.cosine_similarity(predicted, target, dim=-1).mean()

@@ -1,0 +1,39 @@
+"""SimCLR (Chen et al., 2020), with CaSSLe's projector."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ucl_dist.config.schema import ObjectiveOptions, Positive
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.step import Step
+from ucl_dist.models.heads import Head
+from ucl_dist.objectives.objective import Objective
+
+
+def nt_xent(z: Tensor, temperature: float) -> Tensor:
+    """Each view of z, [images, 2, dim], picks its image's other view among all other views."""
+    rows = F.normalize(z, dim=-1).flatten(0, 1)
+    index = torch.arange(len(rows), device=z.device)
+    logits = (rows @ rows.T / temperature).masked_fill(index[:, None] == index, -torch.inf)
+    return F.cross_entropy(logits, index ^ 1)
+
+
+class SimCLR(Objective):
+    class Options(ObjectiveOptions):
+        temperature: Positive = 0.2
+        """The softmax's temperature."""
+
+    def __init__(self, options: Options, learner: Learner) -> None:
+        super().__init__(options, learner)
+        model = learner.config.model
+        widths = [learner.width, model.projector_hidden or 2048, model.projector_dim or 256]
+        self.projector = Head(widths, model.bn_views, norm=False)
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        return {"simclr": nt_xent(step.embeddings, self.options.temperature)}
+
+    def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
+        new, old = (F.normalize(z, dim=-1).flatten(0, 1) for z in (predicted, target))
+        logits, same = new @ old.T / self.options.temperature, torch.arange(len(new), device=new.device)
+        return (F.cross_entropy(logits, same) + F.cross_entropy(logits.T, same)) / 2

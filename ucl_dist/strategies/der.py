@@ -1,0 +1,61 @@
+"""Dark Experience Replay (Buzzega et al., 2020), and Madaan et al.'s unsupervised form of it."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ucl_dist import config
+from ucl_dist.config.schema import Views, Weight
+from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.step import Step
+from ucl_dist.strategies.strategy import Strategy
+
+
+class DER(Strategy):
+    """weight * MSE between a stored image's output now and when it arrived.
+
+    The output is the backbone's features, or the logits of a supervised objective.
+    """
+
+    class Options(config.Options):
+        weight: Weight = 0.4
+        """The weight of the penalty."""
+
+    needs_memory = True
+    needs_stream_rows = True
+
+    def __init__(self, options: Options, learner: Learner) -> None:
+        super().__init__(options, learner)
+        views = learner.config.views
+        self.weak = Views(
+            count=1,
+            area=(0.08, 1),
+            interpolation="bicubic",
+            jitter=0,
+            grayscale=0,
+            mean=views.mean,
+            std=views.std,
+        )
+
+    @classmethod
+    def refusal(cls, config: config.Config, objective: Any) -> str | None:
+        if "lump" in config.strategies:
+            return "it stores each arriving image's features, and lump shows the encoder only mixtures"
+        return super().refusal(config, objective)
+
+    def plan(self, step: Step) -> None:
+        if len(step.recalled.ids):
+            step.crops["der"] = Crops(step.recalled.ids, self.weak, "der")
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        objective = step.learner.objective
+        outputs = step.embeddings if objective.supervised else step.features["main"]
+        step.memory.store("der", outputs[: len(step.arrivals), 0])
+        if "der" not in step.crops:
+            return {}
+        now = objective.projector(step.features["der"]) if objective.supervised else step.features["der"]
+        return {
+            "der": self.options.weight * F.mse_loss(now[:, 0], step.memory.stored("der", step.recalled.slots))
+        }

@@ -1,0 +1,72 @@
+"""Greedy Gradient-based Sample Selection (Aljundi et al., 2019)."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ucl_dist.config import Config
+from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.step import Step
+from ucl_dist.strategies.strategy import Strategy
+
+
+class GSS(Strategy):
+    """Replay from a memory that prefers images whose gradients point away from those it holds.
+
+    An item's score is 1 + the largest cosine between its gradient and those of a draw from the memory.
+    """
+
+    needs_memory = True
+    needs_stream_rows = True
+
+    @classmethod
+    def refusal(cls, config: Config, objective: Any) -> str | None:
+        if not objective.per_image:
+            return (
+                f"it compares the gradients of single images, and {config.objective.name} has no loss for one"
+            )
+        if config.memory.policy != "by_strategy":
+            return "it fills the memory itself, so it needs memory.policy=by_strategy"
+        if "replay" in config.strategies:
+            return "it replays already, so drop the replay strategy"
+        return super().refusal(config, objective)
+
+    def plan(self, step: Step) -> None:
+        main = step.crops["main"]
+        step.crops["main"] = replace(main, ids=np.concatenate([main.ids, step.recalled.ids]))
+
+    def after_step(self, step: Step) -> None:
+        if not step.last_repeat:
+            return
+        memory, count = step.memory, len(step.arrivals)
+        old = len(memory) - count
+        drawn = memory.draw(step, "gss").ids
+        held = [self._direction(step, drawn[i : i + 1], f"held {i}") for i in range(len(drawn))]
+
+        def score(ids: np.ndarray, purpose: str) -> float:
+            direction = self._direction(step, ids, purpose)
+            return max(1e-6, 1 + float(step.agreed(torch.stack([direction @ other for other in held]).max())))
+
+        batch_score = score(step.arrivals, "batch") if held else 0.1
+        scores = np.array(memory.stored("gss", np.arange(old)).tolist() if old else [])
+        scores = np.append(scores, np.full(count, batch_score))
+        kept, rng = np.arange(min(len(memory), memory.capacity)), step.rng("gss")
+        if held and batch_score < 1:
+            for slot in range(len(kept), len(memory)):
+                scores[slot] = score(memory.ids[slot : slot + 1], f"new {slot}")
+                victim = rng.choice(len(kept), p=scores[kept] / scores[kept].sum())
+                if rng.random() < scores[kept[victim]] / (scores[kept[victim]] + scores[slot]):
+                    kept[victim] = slot
+        memory.store("gss", step.tensor(scores[old:]))
+        memory.keep(np.sort(kept))
+
+    @staticmethod
+    def _direction(step: Step, ids: np.ndarray, purpose: str) -> Tensor:
+        crops = Crops(ids, step.crops["main"].views, f"gss {purpose}")
+        return F.normalize(
+            torch.cat([g.flatten() for g in step.gradient(crops, batch_statistics=False)]), dim=0
+        )

@@ -1,0 +1,36 @@
+"""LUMP (Madaan et al., 2022)."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ucl_dist import config
+from ucl_dist.config.schema import Positive
+from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.step import Step
+from ucl_dist.strategies.strategy import Strategy
+
+
+class LUMP(Strategy):
+    """Each arriving view x becomes l x + (1 - l) r, with r a view from the memory and l ~ Beta(alpha, alpha)."""
+
+    class Options(config.Options):
+        alpha: Positive = 0.4
+        """The Beta distribution's parameter. One share is drawn for each step."""
+
+    needs_memory = True
+    needs_stream_rows = True
+
+    @classmethod
+    def refusal(cls, config: config.Config, objective: Any) -> str | None:
+        return (
+            "a mixed image has no one label" if objective.supervised else super().refusal(config, objective)
+        )
+
+    def plan(self, step: Step) -> None:
+        if len(step.recalled.ids):
+            main = step.crops["main"]
+            partners = Crops(np.resize(step.recalled.ids, len(step.arrivals)), main.views, "replay")
+            share = step.rng("lump").beta(self.options.alpha, self.options.alpha)
+            step.crops["main"] = replace(main, blend=(partners, share))

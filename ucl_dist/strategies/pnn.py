@@ -1,0 +1,32 @@
+"""Progressive neural networks (Rusu et al., 2016)."""
+
+from typing import Any
+
+from ucl_dist.config import Config, Options
+from ucl_dist.engine.learner import Learner
+from ucl_dist.models.progressive import Column, Progressive
+from ucl_dist.strategies.strategy import Strategy
+
+
+class PNN(Strategy):
+    """Each task trains a new column, and is scored by it ever after."""
+
+    needs_tasks = True
+    grows_backbone = True
+
+    def __init__(self, options: Options, learner: Learner) -> None:
+        super().__init__(options, learner)
+        learner.backbone = Progressive([Column(learner.backbone, 0, learner.config.model)])
+
+    @classmethod
+    def refusal(cls, config: Config, objective: Any) -> str | None:
+        if config.model.backbone != "resnet18":
+            return "its columns are built from model.backbone=resnet18"
+        if "der" in config.strategies:
+            return "der would tie a new column's features to those of another column"
+        return super().refusal(config, objective)
+
+    def start_task(self, learner: Learner, task: int) -> None:
+        assert isinstance(learner.backbone, Progressive)
+        if task > 0:
+            learner.backbone.grow(learner.config.model)

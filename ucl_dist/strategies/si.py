@@ -1,0 +1,58 @@
+"""Synaptic Intelligence (Zenke et al., 2017), in the form of Madaan et al.'s corrected code."""
+
+import torch
+from torch import Tensor, nn
+
+from ucl_dist import config
+from ucl_dist.config.schema import Positive, Weight
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.step import Step
+from ucl_dist.strategies.strategy import Strategy
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _weights(backbone: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+
+
+class SI(Strategy):
+    """weight * sum of importance * (theta - theta at the last task's end)^2, over the backbone."""
+
+    class Options(config.Options):
+        weight: Weight = 0.4
+        """The weight of the penalty: the paper's c."""
+        damping: Positive = 1.0
+        """Added to a weight's squared movement: the paper's xi."""
+        rate: Positive = 0.03
+        """A step adds this times the squared, clipped gradient to a weight's contribution."""
+
+    needs_tasks = True
+    copies_backbone = True
+    anchor: Tensor
+    importance: Tensor
+    contribution: Tensor
+
+    def __init__(self, options: Options, learner: Learner) -> None:
+        super().__init__(options, learner)
+        self.register_buffer("anchor", _flat(_weights(learner.backbone)).detach())
+        self.register_buffer("importance", torch.zeros_like(self.anchor))
+        self.register_buffer("contribution", torch.zeros_like(self.anchor))
+
+    def loss(self, step: Step) -> dict[str, Tensor]:
+        moved = _flat(_weights(step.learner.backbone)) - self.anchor
+        return {"si": self.options.weight * (self.importance * moved.square()).sum()}
+
+    def adjust_gradients(self, step: Step) -> None:
+        gradient = _flat(
+            [w.grad.clamp_(-1, 1) for w in _weights(step.learner.backbone) if w.grad is not None]
+        )
+        self.contribution.addcmul_(gradient, gradient, value=self.options.rate)
+
+    def end_task(self, learner: Learner, task: int) -> None:
+        weights = _flat(_weights(learner.backbone)).detach()
+        self.importance += self.contribution / ((weights - self.anchor).square() + self.options.damping)
+        self.anchor.copy_(weights)
+        self.contribution.zero_()

@@ -1,0 +1,185 @@
+"""A run from its config to its results: what `ucl-dist train` does on every rank."""
+
+import logging
+import platform
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from ucl_dist.config import Config
+from ucl_dist.data.build import Prepared, prepare
+from ucl_dist.data.pixels import Pixels
+from ucl_dist.data.samples import Samples, select
+from ucl_dist.data.streams import Stream
+from ucl_dist.engine.encoding import Encoding
+from ucl_dist.engine.footprint import out_of_memory
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.loop import Loop
+from ucl_dist.engine.ranks import Ranks, cores_per_rank
+from ucl_dist.engine.signals import InterruptedRunError
+from ucl_dist.engine.trainer import Trainer
+from ucl_dist.errors import RunError, UserError
+from ucl_dist.evaluation.protocols import has_columns, knn_results
+from ucl_dist.registry import Registry
+from ucl_dist.reporting.console import printable, progress
+from ucl_dist.reporting.provenance import provenance
+from ucl_dist.reporting.summary import evaluation_line, headline, show_results
+from ucl_dist.reporting.trackers import Trackers, check_trackers
+from ucl_dist.runs import FORMAT, Identity, Run, identify
+from ucl_dist.storage import locked, write_json
+
+log = logging.getLogger(__name__)
+
+COMPILE_FROM = 3e10  # input pixels in a run, above which compiling on a GPU repays its time
+
+
+def train(config: Config) -> Run:
+    """Start the run, resume it, or show its result if it has finished."""
+    check_trackers(config)
+    ranks = Ranks(config.train)
+    prepared = ranks.once(lambda: prepare(config.data))
+    samples = select(prepared.manifest, config)
+    stream = Stream(config, samples.train)
+    identity = identify(config, prepared.manifest, prepared.loader, ranks.precision)
+    run = Run.of(config, identity)
+    with ExitStack() as stack:
+
+        def claim() -> bool:
+            run.check(identity)
+            if not run.finished:
+                stack.enter_context(locked(run.lock, refusal=f"Another process is running {run.path}."))
+                run.check(identity)  # one that held the lock a moment ago may have written there
+            return run.finished
+
+        if not ranks.once(claim):
+            trainer = build_trainer(config, prepared, samples, stream, ranks)
+            stack.enter_context(closing(trainer.encoding.pixels))
+            device = (
+                torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
+            )
+            ranks.once(lambda: run.begin(config, identity, provenance(device, ranks.size)))
+            log.info(
+                "Run: %s\n%d x %s, %s, loader %s.",
+                run.path,
+                ranks.size,
+                device,
+                ranks.precision,
+                prepared.loader,
+            )
+            with _failure_noted(run, trainer):
+                loop = Loop(trainer, stream, samples, run)
+                if not _follow(loop, identity):
+                    log.info(
+                        "Saved at step %d. Repeat the command without train.stop_after to go on.",
+                        loop.position.steps,
+                    )
+                    return run
+                ranks.once(lambda: _finish(loop, prepared))
+    if ranks.is_main:
+        show_results(run.results())
+        log.info("Report: %s", run.path / "report.html")
+    return run
+
+
+def build_trainer(
+    config: Config, prepared: Prepared, samples: Samples, stream: Stream, ranks: Ranks
+) -> Trainer:
+    learner = Learner(config, Registry(config.plugins), len(samples.classes), len(samples.train))
+    if has_columns(learner.backbone) and not samples.within_task:
+        raise UserError(
+            "A network with a column for each task is scored within tasks, which needs two classes in each."
+        )
+    if (
+        getattr(config.strategies.get("replay"), "memory_only", False)
+        and stream.images < config.memory.capacity
+    ):
+        raise UserError(
+            f"Steps begin once the memory is full, and the stream has only {stream.images} images. Lower memory.capacity."
+        )
+    work = stream.images * config.stream.repeats * config.views.count * config.data.size**2
+    repays = (
+        ranks.device.type == "cuda"
+        and ranks.size == 1
+        and not has_columns(learner.backbone)
+        and work > COMPILE_FROM
+    )
+    compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
+    pixels = Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())
+    return Trainer(learner, Encoding(config, pixels, ranks), samples.labels, compiled)
+
+
+def _follow(loop: Loop, identity: Identity) -> bool:
+    """Run the loop, with its display and its trackers."""
+    config, position, ticks = loop.config, loop.position, loop.stream.ticks
+    if position.steps:
+        log.info("Resuming at step %d.", position.steps)
+    names = config.train.trackers if loop.ranks.is_main else ()
+    with (
+        closing(Trackers(names, loop.run, identity, position.steps)) as trackers,
+        progress("Training", ticks, position.ticks) as advance,
+    ):
+        shown, speed = position.ticks, 0.0
+
+        def on_step(line: dict[str, Any]) -> None:
+            nonlocal shown, speed
+            done, now = round(line["progress"] * ticks), line["crops"] / max(line["seconds"], 1e-6)
+            speed = 2 / (1.8 / speed + 0.2 / now) if speed else now
+            advance(done - shown, f"task {line['task']}  loss {line['loss']:.4g}  {speed:,.0f} crops/s")
+            shown = done
+            trackers.step(line)
+
+        def on_score(evaluation: dict[str, Any]) -> None:
+            log.info(
+                "%s",
+                evaluation_line(evaluation, position.evaluations[0], config.eval.headline, config.eval.k),
+            )
+            trackers.evaluation(evaluation)
+
+        return loop.train(on_step, on_score)
+
+
+def _finish(loop: Loop, prepared: Prepared) -> None:
+    from ucl_dist.reporting.page import write_report
+
+    config, position, samples = loop.config, loop.position, loop.samples
+    knn = knn_results(position.evaluations, config, samples, has_columns(loop.trainer.learner.backbone))
+    results = {
+        "format": FORMAT,
+        "steps": position.steps,
+        "crops": position.crops,
+        "seconds": round(position.seconds, 1),
+        "world_size": loop.ranks.size,
+        "loader": prepared.loader,
+        "precision": loop.ranks.precision,
+        "split": "validation" if config.data.validation else "test",
+        "headline": headline(config.eval.headline, knn),
+        "knn": knn,
+        "images": {"stream": loop.stream.sizes, "bank": len(samples.bank), "test": len(samples.test)},
+        "classes": samples.classes,
+        "task_classes": samples.task_classes,
+        "evaluations": position.evaluations,
+    }
+    write_report(loop.run, results)
+    write_json(loop.run.path / "results.json", results)  # last, since it marks the run as finished
+
+
+@contextmanager
+def _failure_noted(run: Run, trainer: Trainer) -> Iterator[None]:
+    """Leave the first rank's error in the run's folder. Other ranks then fail only because it has gone."""
+    try:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            total = torch.cuda.get_device_properties(trainer.ranks.device).total_memory
+            allowed = int(total * torch.cuda.get_per_process_memory_fraction())
+            raise out_of_memory(trainer.learner, trainer.encoding, allowed) from error
+    except InterruptedRunError:
+        raise
+    except Exception as error:
+        text = str(error) if isinstance(error, RunError) else traceback.format_exc()
+        with suppress(OSError), (run.path / "error.txt").open("x") as file:
+            file.write(printable(f"Rank {trainer.ranks.rank} on {platform.node()}:\n{text}\n"))
+        raise
