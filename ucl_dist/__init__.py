@@ -1,3 +1,18 @@
-"""Unsupervised continual learning: the same experiment on one device or on many nodes."""
+"""Unsupervised continual learning that gives the same experiment on one device or many nodes."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ucl_dist.api import Encoder, load_config, load_encoder, read_metrics, read_results, train
 
 __version__ = "0.1.0"
+__all__ = ["Encoder", "load_config", "load_encoder", "read_metrics", "read_results", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """The interface needs PyTorch, which the command line must not wait for."""
+    if name not in __all__:
+        raise AttributeError(name)
+    from ucl_dist import api
+
+    return getattr(api, name)

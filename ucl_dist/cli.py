@@ -50,12 +50,8 @@ def _sweep(parser: Parser) -> None:
 def _saved_encoder(parser: Parser) -> None:
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("--task", default="last", help="the encoder after this task, from 0; or `untrained`")
-    parser.add_argument(
-        "--on", metavar="DATASET", help="another dataset: its name, or a folder of class folders"
-    )
-    parser.add_argument(
-        "--plugin", action="append", default=[], type=Path, help="a plug-in with the run's backbone"
-    )
+    parser.add_argument("--on", metavar="DATASET", help="another dataset: its name, or a folder of class folders")
+    parser.add_argument("--plugin", action="append", default=[], type=Path, help="a plug-in with the run's backbone")
     _overrides(parser)
     _procs(parser)
 
@@ -81,6 +77,7 @@ def _submit(parser: Parser) -> None:
     add("--time", help="the limit for one start, in any of Slurm's forms (default: 4:00:00)")
     for name in ("partition", "account", "qos", "constraint"):
         add(f"--{name}")
+    add("--build-partition", help="for the job that builds shards, which needs no GPU (default: the same)")
     add(
         "--setup",
         action="append",
@@ -115,6 +112,7 @@ def _report(parser: Parser) -> None:
     parser.add_argument(
         "--transfer", action="store_true", help="add backward and forward transfer, and the stream average"
     )
+    parser.add_argument("--on", metavar="DATASET", help="tabulate what `eval --on DATASET` measured")
     parser.add_argument("--plots", type=Path, metavar="FILE.pdf", help="also draw comparison plots")
 
 
@@ -156,18 +154,14 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[argparse.Name
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if not arguments or arguments[0] not in COMMANDS:
-        parser = Parser(
-            prog="ucl-dist", description="Unsupervised continual learning, on one device or many nodes."
-        )
+        parser = Parser(prog="ucl-dist", description="Unsupervised continual learning, on one device or many nodes.")
         parser.add_argument("--version", action="version", version=__version__)
         choices = parser.add_subparsers(required=True, metavar="COMMAND")
         for name, (summary, _, _) in COMMANDS.items():
             choices.add_parser(name, help=summary)
         parser.parse_args(arguments)
     summary, add_arguments, command = COMMANDS[arguments[0]]
-    parser = Parser(
-        prog=f"ucl-dist {arguments[0]}", description=summary.capitalize() + ".", allow_abbrev=False
-    )
+    parser = Parser(prog=f"ucl-dist {arguments[0]}", description=summary.capitalize() + ".", allow_abbrev=False)
     add_arguments(parser)
     parser.set_defaults(command=command, arguments=list(arguments))
     options = parser.parse_intermixed_args(arguments[1:])

@@ -32,11 +32,7 @@ def train(options: Namespace) -> int:
             training.train(planned.config)
         except RunError as error:
             # One diverged run should not cost the rest of the night. Ranks, though, may now be out of step.
-            if (
-                len(sweep) == 1
-                or isinstance(error, InterruptedRunError)
-                or int(os.environ.get("WORLD_SIZE", 1)) > 1
-            ):
+            if len(sweep) == 1 or isinstance(error, InterruptedRunError) or int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise
             log.warning("%s", error)
             failed.append((planned.label, error))
@@ -72,12 +68,13 @@ def status(options: Namespace) -> None:
 
 def report(options: Namespace) -> None:
     from ucl_dist.reporting.comparison import compare
-    from ucl_dist.reporting.tables import FORMATS, show_table, tabulate
+    from ucl_dist.reporting.tables import FORMATS, show_table
     from ucl_dist.runs import find_runs
 
-    groups = compare(find_runs(options.runs), options.protocol)
+    console.stderr = options.format != "table"  # so that warnings stay out of a redirected table
+    groups = compare(find_runs(options.runs), options.protocol, options.on)
     if options.format == "table":
-        show_table(tabulate(groups, options.transfer))
+        show_table(groups, options.transfer)
     else:
         print(FORMATS[options.format](groups, options.transfer), end="")
     if options.plots:

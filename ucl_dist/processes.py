@@ -30,16 +30,12 @@ def store_environment(host: str, port: int) -> dict[str, str]:
 def spawn(count: int, arguments: Sequence[str]) -> int:
     """Run `ucl-dist ARGUMENTS` as `count` ranks. The first to fail ends the rest, and gives the status."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError(
-            "--procs starts its own processes. Under torchrun, accelerate launch or srun, leave it out."
-        )
+        raise UserError("--procs starts its own processes. Under torchrun, accelerate launch or srun, leave it out.")
     from ucl_dist.data.build import cores
 
     store = open_store()
     shared = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ, SUPERVISED: "1"}
-    shared.update(
-        store_environment("localhost", store.port), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
-    )
+    shared.update(store_environment("localhost", store.port), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     if sys.platform == "linux":
         shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
     ranks = [
@@ -61,9 +57,7 @@ def spawn(count: int, arguments: Sequence[str]) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    earlier = {
-        number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
-    }
+    earlier = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)}
     try:
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.05)

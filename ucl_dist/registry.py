@@ -95,19 +95,11 @@ class Registry:
             if reason := part.refusal(config, objective):
                 raise UserError(f"Cannot use {name}: {reason}.")
             if growing and part.copies_backbone:
-                raise UserError(
-                    f"Cannot use {name}: it follows one backbone, and {growing[0]} adds one a task."
-                )
-        if config.memory.policy != "none" and not any(
-            strategy.needs_memory for strategy in strategies.values()
-        ):
-            raise UserError(
-                "memory.policy is set, and no strategy uses the memory. Add one, such as -c replay."
-            )
+                raise UserError(f"Cannot use {name}: it follows one backbone, and {growing[0]} adds one a task.")
+        if config.memory.policy != "none" and not any(strategy.needs_memory for strategy in strategies.values()):
+            raise UserError("memory.policy is set, and no strategy uses the memory. Add one, such as -c replay.")
         if config.memory.policy == "by_strategy" and set(strategies) <= STRATEGIES.keys() - {"gss"}:
-            raise UserError(
-                "memory.policy=by_strategy needs a strategy that fills the memory, such as -c gss."
-            )
+            raise UserError("memory.policy=by_strategy needs a strategy that fills the memory, such as -c gss.")
 
     def _add(self, path: Path) -> None:
         module = _import(path)

@@ -25,9 +25,7 @@ _DEFAULTS: Identity = json.loads(json.dumps(DEFAULTS))
 
 def experiment(config: Config) -> Identity:
     """The keys that can change a result, flat, and the source of any plug-in."""
-    keys = {
-        key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in OPERATIONAL
-    }
+    keys = {key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in OPERATIONAL}
     keys.pop("strategies", None)
     keys.update({f"strategies.{name}": "on" for name in config.strategies})
     return {**keys, "plug-in source": [digest(read_text(path)) for path in config.plugins]}
@@ -44,9 +42,7 @@ def identity_hash(identity: Identity) -> str:
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
-    pairs = {
-        key: (old.get(key, _DEFAULTS.get(key)), new.get(key, _DEFAULTS.get(key))) for key in {**old, **new}
-    }
+    pairs = {key: (old.get(key, _DEFAULTS.get(key)), new.get(key, _DEFAULTS.get(key))) for key in {**old, **new}}
     return {key: pair for key, pair in sorted(pairs.items()) if pair[0] != pair[1]}
 
 
@@ -56,9 +52,7 @@ def benchmark_name(identity: Identity) -> str:
 
 
 def method_name(identity: Identity) -> str:
-    strategies = [
-        key.split(".")[1] for key in identity if key.startswith("strategies.") and key.count(".") == 1
-    ]
+    strategies = [key.split(".")[1] for key in identity if key.startswith("strategies.") and key.count(".") == 1]
     if identity["objective.name"] == "simsiam" and identity.get("strategies.replay.memory_only"):
         return "+".join(["minred", *(name for name in strategies if name != "replay")])
     return "+".join([identity["objective.name"], *strategies])
@@ -94,13 +88,7 @@ class Run:
     def state(self) -> str:
         if self.finished:
             return "finished"
-        return (
-            "running"
-            if is_locked(self.lock)
-            else "failed"
-            if (self.path / "error.txt").exists()
-            else "stopped"
-        )
+        return "running" if is_locked(self.lock) else "failed" if (self.path / "error.txt").exists() else "stopped"
 
     def record(self) -> dict[str, Any]:
         if not self.exists:
@@ -135,9 +123,7 @@ class Run:
         if not self.exists:
             ours = ("config.yaml", "metrics.jsonl", "results.json", "report.html", "checkpoints", "encoders")
             if taken := [name for name in ours if (self.path / name).exists()]:
-                raise UserError(
-                    f"{self.path} is not a run's folder, and holds {taken[0]}. Name another run_dir."
-                )
+                raise UserError(f"{self.path} is not a run's folder, and holds {taken[0]}. Name another run_dir.")
         elif changes := differences(self.identity(), identity):
             lines = [f"  {key}: {old} there, {new} now" for key, (old, new) in changes.items()]
             remedy = "Name another run_dir, or repeat the original command."
@@ -146,9 +132,7 @@ class Run:
     def begin(self, config: Config, identity: Identity, start: dict[str, Any]) -> None:
         """Note one more start, with what it runs on."""
         starts = self.record()["starts"] if self.exists else []
-        write_json(
-            self.path / "run.json", {"format": FORMAT, "identity": identity, "starts": [*starts, start]}
-        )
+        write_json(self.path / "run.json", {"format": FORMAT, "identity": identity, "starts": [*starts, start]})
         tree = config.model_dump(mode="json")
         tree["data"]["root"] = str(config.data.source)
         write_text(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))

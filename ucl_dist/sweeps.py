@@ -1,5 +1,6 @@
 """One command line as the list of runs that it stands for."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from itertools import product
 
 from ucl_dist.config import Config, load_config
 from ucl_dist.errors import UserError
-from ucl_dist.runs import experiment, run_name
+from ucl_dist.runs import benchmark_name, experiment, method_name, run_name
 from ucl_dist.storage import digest
 
 MAX_RUNS = 1000  # Slurm's usual limit for an array
@@ -19,12 +20,15 @@ class Planned:
     config: Config
 
     @property
+    def name(self) -> str:
+        keys = experiment(self.config)
+        return f"{benchmark_name(keys)} {self.label or method_name(keys)}"
+
+    @property
     def key(self) -> str:
         """The same for two commands that ask for the same run."""
         data = self.config.data
-        places = [
-            str(path) for path in (data.source, data.labelled, data.classes, data.shards, self.config.run_dir)
-        ]
+        places = [str(path) for path in (data.source, data.labelled, data.classes, data.shards, self.config.run_dir)]
         return digest([experiment(self.config), places, data.loader])[:16]
 
 
@@ -33,10 +37,7 @@ def expand(
 ) -> list[Planned]:
     """A run for each way to take one choice from every axis. In a sweep, `run_dir` is the folder of all runs."""
     axes = [*grid, *([[f"seed={seed}" for seed in seeds]] if seeds else [])]
-    count = 1
-    for axis in axes:
-        count *= len(axis)
-    if count > MAX_RUNS:
+    if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise UserError(f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
     planned: dict[str, Planned] = {}
     for choices in product(*axes):

@@ -57,10 +57,8 @@ def train(config: Config) -> Run:
         if not ranks.once(claim):
             trainer = build_trainer(config, prepared, samples, stream, ranks)
             stack.enter_context(closing(trainer.encoding.pixels))
-            device = (
-                torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
-            )
-            ranks.once(lambda: run.begin(config, identity, provenance(device, ranks.size)))
+            device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
+            ranks.once(lambda: run.begin(config, identity, provenance(device, ranks.size, prepared.loader)))
             log.info(
                 "Run: %s\n%d x %s, %s, loader %s.",
                 run.path,
@@ -84,27 +82,19 @@ def train(config: Config) -> Run:
     return run
 
 
-def build_trainer(
-    config: Config, prepared: Prepared, samples: Samples, stream: Stream, ranks: Ranks
-) -> Trainer:
+def build_trainer(config: Config, prepared: Prepared, samples: Samples, stream: Stream, ranks: Ranks) -> Trainer:
     learner = Learner(config, Registry(config.plugins), len(samples.classes), len(samples.train))
     if has_columns(learner.backbone) and not samples.within_task:
         raise UserError(
             "A network with a column for each task is scored within tasks, which needs two classes in each."
         )
-    if (
-        getattr(config.strategies.get("replay"), "memory_only", False)
-        and stream.images < config.memory.capacity
-    ):
+    if getattr(config.strategies.get("replay"), "memory_only", False) and stream.images < config.memory.capacity:
         raise UserError(
             f"Steps begin once the memory is full, and the stream has only {stream.images} images. Lower memory.capacity."
         )
     work = stream.images * config.stream.repeats * config.views.count * config.data.size**2
     repays = (
-        ranks.device.type == "cuda"
-        and ranks.size == 1
-        and not has_columns(learner.backbone)
-        and work > COMPILE_FROM
+        ranks.device.type == "cuda" and ranks.size == 1 and not has_columns(learner.backbone) and work > COMPILE_FROM
     )
     compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
     pixels = Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())
@@ -159,6 +149,7 @@ def _finish(loop: Loop, prepared: Prepared) -> None:
         "knn": knn,
         "images": {"stream": loop.stream.sizes, "bank": len(samples.bank), "test": len(samples.test)},
         "classes": samples.classes,
+        "labelled": samples.labelled,
         "task_classes": samples.task_classes,
         "evaluations": position.evaluations,
     }

@@ -26,6 +26,7 @@ CONDITIONS: dict[str, Callable[[Callable[[str], Any]], bool]] = {
     "offline": lambda value: value("stream.mode") == "offline",
     "large_images": lambda value: float(value("data.size")) > 32,
     "photographs": lambda value: float(value("data.size")) > 64,
+    "cifar_stem": lambda value: value("model.stem") == "cifar",
     "no_memory": lambda value: value("memory.policy") == "none",
 }
 

@@ -136,13 +136,9 @@ class Data(Section):
             if given and self.dataset != dataset:
                 raise ValueError(f"data.{key} is for data.dataset={dataset}, not {self.dataset}")
         if self.task_by != "class" and (self.tasks or self.classes or self.class_order != "default"):
-            raise ValueError(
-                f"data.task_by={self.task_by} fixes the tasks: drop data.tasks and any class order"
-            )
+            raise ValueError(f"data.task_by={self.task_by} fixes the tasks: drop data.tasks and any class order")
         if self.labelled and (self.tasks or self.class_order != "default"):
-            raise ValueError(
-                "with data.labelled the tasks are data.root's folders: drop data.tasks and class_order"
-            )
+            raise ValueError("with data.labelled the tasks are data.root's folders: drop data.tasks and class_order")
         return self
 
 
@@ -358,7 +354,5 @@ class Config(Section):
         if self.memory.policy == "per_task" and not self.knows_tasks:
             raise ValueError("memory.policy=per_task needs task boundaries, which only offline streams have")
         if self.model.pretrained and self.model.backbone == "resnet18":
-            raise ValueError(
-                "model.pretrained needs a backbone such as torchvision/resnet18 or timm/resnet18"
-            )
+            raise ValueError("model.pretrained needs a backbone such as torchvision/resnet18 or timm/resnet18")
         return self

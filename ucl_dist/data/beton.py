@@ -11,21 +11,28 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from ffcv.fields import IntField, RGBImageField
-from ffcv.libffcv import imdecode
-from ffcv.memory_allocator import MemoryAllocator
-from ffcv.reader import Reader
-from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
+import torch
 
 from ucl_dist.data.manifest import RAW_PIXELS
-from ucl_dist.errors import RunError
+from ucl_dist.errors import RunError, UserError
+
+_threads = torch.get_num_threads()
+try:
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.libffcv import imdecode
+    from ffcv.memory_allocator import MemoryAllocator
+    from ffcv.reader import Reader
+    from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
+except (ImportError, OSError) as error:
+    raise UserError(
+        f"FFCV is installed, and does not load: {error}. Reinstall it, or use data.loader=direct."
+    ) from error
+torch.set_num_threads(_threads)  # importing FFCV sets it to 1
 
 JPEG = 0  # FFCV's code for the mode of an image
 
 
-def write_beton(
-    path: Path, images: Iterable[np.ndarray], labels: np.ndarray, max_side: int, quality: int
-) -> None:
+def write_beton(path: Path, images: Iterable[np.ndarray], labels: np.ndarray, max_side: int, quality: int) -> None:
     fields = {"image": RGBImageField("raw", jpeg_quality=quality), "label": IntField()}
     page = max(MIN_PAGE_SIZE, 1 << (6 * max_side**2 - 1).bit_length())  # a JPEG of noise outgrows its pixels
     writer = DatasetWriter(str(path), fields, page_size=page)

@@ -55,9 +55,7 @@ def prepare(data: Data) -> Prepared:
     """Check the dataset, and read whatever part of it is new or has changed."""
     survey = Survey(data)
     if data.loader == "auto" and survey.loader == "direct":
-        log.info(
-            "FFCV is not installed, so images come from the dataset's own files. To add it, %s.", INSTALL_FFCV
-        )
+        log.info("FFCV is not installed, so images come from the dataset's own files. To add it, %s.", INSTALL_FFCV)
     if survey.catalog is None:
         log.info("%s is not here, so the shards in %s stand for it.", data.source, survey.folder)
     manifest = survey.current()
@@ -66,9 +64,7 @@ def prepare(data: Data) -> Prepared:
             manifest = survey.current() or survey.build()  # another build may have finished meanwhile
     if skipped := sum(len(entry.skipped) for entry in manifest.entries):
         log.warning("Left out %d unreadable images. %s lists them.", skipped, survey.folder / MANIFEST)
-    return Prepared(
-        survey.loader, survey.folder, manifest, survey.catalog if survey.loader == "direct" else None
-    )
+    return Prepared(survey.loader, survey.folder, manifest, survey.catalog if survey.loader == "direct" else None)
 
 
 class Survey:
@@ -96,8 +92,7 @@ class Survey:
                 "Name another folder in data.shards, or use the settings in its manifest.json."
             )
         if self.catalog and (
-            self.stamps != [entry.stamp for entry in manifest.entries]
-            or self.catalog.classes != manifest.classes
+            self.stamps != [entry.stamp for entry in manifest.entries] or self.catalog.classes != manifest.classes
         ):
             return None
         before = repr(manifest.entries)
@@ -112,9 +107,7 @@ class Survey:
         if self.catalog is None:
             stored = load_manifest(self.folder / MANIFEST)
             bad = [
-                e.shard.file if e.shard else "all"
-                for e in (stored.entries if stored else [])
-                if not self._usable(e)
+                e.shard.file if e.shard else "all" for e in (stored.entries if stored else []) if not self._usable(e)
             ]
             raise UserError(
                 f"Shards in {self.folder} are missing or damaged: {listing(dict.fromkeys(bad))}.\n"
@@ -122,9 +115,7 @@ class Survey:
             )
         manifest = Manifest(self.settings, self.catalog.classes, self.catalog.tasks_own_classes, [])
         earlier = [m for name in (MANIFEST, UNFINISHED) if (m := load_manifest(self.folder / name))]
-        known = {
-            (e.split, e.task, e.stamp): e for m in earlier if m.settings == self.settings for e in m.entries
-        }
+        known = {(e.split, e.task, e.stamp): e for m in earlier if m.settings == self.settings for e in m.entries}
         todo = []
         for part, stamp in zip(self.catalog.parts, self.stamps, strict=True):
             entry = known.get((part.split, part.task, stamp))
@@ -148,6 +139,8 @@ class Survey:
 
     def _scan(self, todo: list[tuple[Part, str]], manifest: Manifest) -> None:
         write, workers = self.loader == "ffcv", self.data.workers or cores()
+        if write:
+            importlib.import_module("ucl_dist.data.beton")  # here, not in several threads at once
         title = "Building shards" if write else "Checking images"
         with (
             progress(title, sum(len(part.items) for part, _ in todo)) as advance,
@@ -188,6 +181,4 @@ def without_skipped(part: Part, entry: Entry) -> Part:
     if not entry.skipped or isinstance(part.items, np.ndarray):
         return part
     skipped = {row for row, _ in entry.skipped}
-    return replace(
-        part, runs=entry.runs, items=[path for row, path in enumerate(part.items) if row not in skipped]
-    )
+    return replace(part, runs=entry.runs, items=[path for row, path in enumerate(part.items) if row not in skipped])

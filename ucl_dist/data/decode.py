@@ -40,9 +40,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
     if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(
-            f"its values lie outside 0 to {white}, so white is unknown; save it with 8 or 16 bits"
-        )
+        raise ValueError(f"its values lie outside 0 to {white}, so white is unknown; save it with 8 or 16 bits")
     gray = np.rint(values * np.float32(255 / white)).astype(np.uint8)
     if "transparency" in image.info:
         gray[values == image.info["transparency"]] = 255

@@ -25,15 +25,11 @@ class Published:
     def check(self, path: Path) -> None:
         with path.open("rb") as file:
             if hashlib.file_digest(file, "md5").hexdigest() != self.md5:
-                raise UserError(
-                    f"{path} is not the official {self.name}: its checksum differs. Fetch it again."
-                )
+                raise UserError(f"{path} is not the official {self.name}: its checksum differs. Fetch it again.")
 
 
 def _idx(site: str, checksums: str) -> list[Published]:
-    names = [
-        f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
-    ]
+    names = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
     return [Published(site + name, md5) for name, md5 in zip(names, checksums.split(), strict=True)]
 
 
@@ -48,9 +44,7 @@ PUBLISHED = {
             "745f3373fed08d69343f1058ee559e13",
         )
     ],
-    "tinyimagenet": [
-        Published("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de")
-    ],
+    "tinyimagenet": [Published("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de")],
     "mnist": _idx(
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         "f68b3c2dcbeaaa9fbdd348bbdeb94873 d53e105ee54ea40749a09fcbcd1e9432 "
@@ -72,9 +66,7 @@ class MissingDataError(UserError):
     """`data.root` does not hold the dataset."""
 
     def __init__(self, data: Data, expected: str = "") -> None:
-        lines = [
-            f"{data.source} does not hold {data.dataset}" + (f": expected {expected}." if expected else ".")
-        ]
+        lines = [f"{data.source} does not hold {data.dataset}" + (f": expected {expected}." if expected else ".")]
         if not data.source.exists():
             lines = [f"There is no folder {data.source} to read the dataset from."]
         lines.append("Point data.root at your copy.")

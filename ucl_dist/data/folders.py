@@ -64,9 +64,7 @@ def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
                     images.append(entry.name)
                     _check_count(len(images), folder)
                 elif entry.is_symlink() and not Path(entry.path).exists():
-                    raise UserError(
-                        f"{entry.path} is a broken link, and may stand for images. Mend or remove it."
-                    )
+                    raise UserError(f"{entry.path} is a broken link, and may stand for images. Mend or remove it.")
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     return {name: folders[name] for name in sorted(folders, key=natural)}, images
@@ -141,9 +139,7 @@ def locate(root: Path, is_it: Callable[[Path], object], hint: str) -> Path | Non
             return root
         children = list(subfolders(root).values())
         if len(children) > 1:
-            children = [
-                path for path in children if re.fullmatch(hint, re.sub(r"[\W_]", "", path.name.lower()))
-            ]
+            children = [path for path in children if re.fullmatch(hint, re.sub(r"[\W_]", "", path.name.lower()))]
         if len(children) > 1:
             raise UserError(f"{root} holds several datasets: {listing(children)}. Point data.root at one.")
         if not children:

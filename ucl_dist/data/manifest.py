@@ -86,8 +86,7 @@ def load_manifest(path: Path) -> Manifest | None:
     stored = read_json(path, FORMAT)
     try:
         entries = [
-            Entry(**{**entry, "shard": entry["shard"] and Shard(**entry["shard"])})
-            for entry in stored["entries"]
+            Entry(**{**entry, "shard": entry["shard"] and Shard(**entry["shard"])}) for entry in stored["entries"]
         ]
         return Manifest(stored["settings"], stored["classes"], stored["tasks_own_classes"], entries)
     except (KeyError, TypeError) as error:

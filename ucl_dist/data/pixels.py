@@ -70,13 +70,9 @@ class Reader:
         for part in set(parts.tolist()):
             inside = ids[parts == part]
             try:
-                images.update(
-                    zip(inside.tolist(), self._parts[part](inside - self.starts[part]), strict=True)
-                )
+                images.update(zip(inside.tolist(), self._parts[part](inside - self.starts[part]), strict=True))
             except OSError as error:
-                raise RunError(
-                    f"The data changed while it was in use: {error}. Repeat the command."
-                ) from error
+                raise RunError(f"The data changed while it was in use: {error}. Repeat the command.") from error
         return [images[id_] for id_ in ids.tolist()]
 
 

@@ -24,9 +24,7 @@ def resized_crops(
     offset, _, stride = images.layout.T
     top, left, heights, widths = boxes.T
     height, width = int(heights.max()), int(widths.max())
-    corner, step, last = upload(
-        np.stack([offset + 3 * (top * stride + left), 3 * stride, heights - 1]), device
-    )
+    corner, step, last = upload(np.stack([offset + 3 * (top * stride + left), 3 * stride, heights - 1]), device)
     # Windows have the size of the largest box. What lies outside a smaller one gets no weight.
     lines = torch.arange(height, device=device).minimum(last[:, None]) * step[:, None] + corner[:, None]
     windows = images.pixels.unfold(0, 3 * width, 1).index_select(0, lines.flatten()).to(dtype)

@@ -36,9 +36,7 @@ class Samples:
     @property
     def task_classes(self) -> list[list[int]] | None:
         """The labels of each task, if tasks have classes of their own."""
-        return (
-            [np.unique(self.labels[ids]).tolist() for ids in self.train] if self.tasks_own_classes else None
-        )
+        return [np.unique(self.labels[ids]).tolist() for ids in self.train] if self.tasks_own_classes else None
 
     @property
     def within_task(self) -> bool:

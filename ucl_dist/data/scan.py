@@ -51,9 +51,7 @@ class Scanner:
         try:
             return self._scan(part, stamp, write, skipped)
         except UnreadableError:
-            raise UserError(
-                f"{self.data.source} is changing. Repeat the command when it is complete."
-            ) from None
+            raise UserError(f"{self.data.source} is changing. Repeat the command when it is complete.") from None
 
     def _scan(self, part: Part, stamp: str, write: bool, skipped: list[tuple[int, str]]) -> Entry:
         rows = np.delete(np.arange(len(part.items)), [row for row, _ in skipped])

@@ -58,12 +58,14 @@ class Stream:
         epoch, batch = divmod((tick - start) // repeats, len(cuts) - 1)
         ids = self.epoch(span, epoch)[cuts[batch] : cuts[batch + 1]]
         task = bisect_right(self._nominal_ends, cuts[batch]) if self._online else span
-        return Tick(
-            ids, tick // repeats, tick % repeats, task, (tick - start, self._starts[span + 1] - start)
-        )
+        return Tick(ids, tick // repeats, tick % repeats, task, (tick - start, self._starts[span + 1] - start))
 
     def rows_due(self, ticks_done: int) -> int:
         return bisect_right(self.ends, ticks_done)
+
+    def first_pass(self) -> np.ndarray:
+        """Every image's id, in the order of its first arrival."""
+        return np.concatenate([self.epoch(span, 0) for span in range(len(self._spans))])
 
     def epoch(self, span: int, epoch: int) -> np.ndarray:
         """The ids of one pass, in order."""

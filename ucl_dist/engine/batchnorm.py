@@ -26,9 +26,7 @@ class GroupedBatchNorm(TorchFunctionMode):
         super().__init__()
         self.local, self.total, self.ranks = list(local), list(total), ranks
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
     def _batch_norm(
@@ -102,9 +100,7 @@ class _AcrossRanks(torch.autograd.Function):
         ctx.save_for_backward(x, scale, means, variances)
         ctx.groups, ctx.counts, ctx.eps = groups, counts, eps
         ctx.affine = weight is not None, bias is not None
-        outputs = [
-            F.batch_norm(piece, means[g], variances[g], weight, bias, eps=eps) for g, piece in pieces.items()
-        ]
+        outputs = [F.batch_norm(piece, means[g], variances[g], weight, bias, eps=eps) for g, piece in pieces.items()]
         return _joined(outputs) if pieces else torch.zeros_like(x)
 
     @staticmethod

@@ -80,14 +80,10 @@ class Checkpoints:
                 damaged.append(path)
                 continue
             for bad in damaged:
-                log.warning(
-                    "%s is damaged. Going on from the checkpoint before it, at step %s.", bad, match[2]
-                )
+                log.warning("%s is damaged. Going on from the checkpoint before it, at step %s.", bad, match[2])
                 with writing(bad):
                     bad.rename(bad.with_suffix(".damaged"))
             return read(path)
         if damaged:
-            raise UserError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one, or remove them to start over."
-            )
+            raise UserError(f"Every checkpoint in {self.folder} is damaged. Restore one, or remove them to start over.")
         return None

@@ -16,9 +16,7 @@ class Crops:
     ids: np.ndarray
     views: Views
     purpose: str = "main"  # crops with the same purpose, in the same step and place, are augmented alike
-    blend: "tuple[Crops, float] | None" = (
-        None  # (other, l): the first images become l * own + (1 - l) * other
-    )
+    blend: "tuple[Crops, float] | None" = None  # (other, l): the first images become l * own + (1 - l) * other
 
 
 @dataclass(frozen=True, eq=False)

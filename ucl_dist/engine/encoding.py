@@ -50,9 +50,7 @@ class Encoding:
             self.ranks,
             self.config.data.size,
         )
-        layout = lay_out(
-            shapes, self.config.model.bn_views, self.config.train.micro_batch, ranks.rank, ranks.size
-        )
+        layout = lay_out(shapes, self.config.model.bn_views, self.config.train.micro_batch, ranks.rank, ranks.size)
         dtype = ranks.dtype if precise else ranks.compute_dtype
         starts = np.cumsum([0, *(images * views for images, views in shapes)])
         rows = np.concatenate([one.rows for one in layout.passes])
@@ -62,9 +60,7 @@ class Encoding:
         if len(pieces) == 1:
             crops = pieces[0]
         else:
-            crops = torch.empty(len(rows), size, size, 3, dtype=dtype, device=ranks.device).permute(
-                0, 3, 1, 2
-            )
+            crops = torch.empty(len(rows), size, size, 3, dtype=dtype, device=ranks.device).permute(0, 3, 1, 2)
             for piece, place in zip(pieces, places.values(), strict=True):
                 crops[upload(place, ranks.device)] = piece
         # A rank with no rows in a pass still goes through every layer, to join its collectives.
@@ -75,9 +71,7 @@ class Encoding:
         views = crops.views
         images = self.pixels.get(crops.ids[rows // views.count])
         draws = generator(self.config.seed, f"views {crops.purpose}", tick).random((rows.max() + 1, DRAWS))
-        result = render(
-            images, random_recipes(draws[rows], images, views), views, self.config.data.size, dtype
-        )
+        result = render(images, random_recipes(draws[rows], images, views), views, self.config.data.size, dtype)
         if crops.blend:
             other, share = crops.blend
             if len(mixed := np.flatnonzero(rows < len(other.ids) * views.count)):
@@ -132,9 +126,7 @@ class Encoding:
         self.pixels.prefetch(ids[images[images < len(ids)]])
 
     @torch.no_grad()
-    def embed_share(
-        self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None
-    ) -> Tensor:
+    def embed_share(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
         """[images, width] for `ids[rank::size]`, unaugmented, in evaluation mode and without mixed precision."""
         config, ranks, step = self.config, self.ranks, self.config.eval.batch
         mine, result = ids[ranks.rank :: ranks.size], torch.empty(0)

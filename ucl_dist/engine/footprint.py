@@ -45,9 +45,7 @@ def out_of_memory(learner: Learner, encoding: Encoding, device_bytes: int) -> Us
             if group == current:
                 lines.append(f"By an estimate, {keys} fits. It does not change the result.")
             else:
-                lines.append(
-                    f"By an estimate, model.bn_views={group} {keys} fits. bn_views is part of the experiment;"
-                )
+                lines.append(f"By an estimate, model.bn_views={group} {keys} fits. bn_views is part of the experiment;")
                 lines.append(f"to keep it, use {-(-images * current // fits)} processes or more.")
             break
     else:

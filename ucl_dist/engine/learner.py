@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ucl_dist.config import Config
+from ucl_dist.engine.cpu import avoid_narrow_strides
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.errors import UserError, listing
 from ucl_dist.models.backbones import build_backbone, feature_width
@@ -46,16 +47,6 @@ class Learner(nn.Module):
             seed_torch(self.config.seed, f"start {name}", task)
             hooks.start_task(self, task)
 
-    def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Make all modules, new ones too, ready to train."""
-        self.to(device, dtype)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-            if isinstance(module, _BatchNorm):
-                module.num_batches_tracked = None  # unused, and it would count passes, which vary with memory
-        self.train()
-
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
@@ -69,3 +60,14 @@ def load_weights(module: nn.Module, state: dict[str, Tensor]) -> None:
     missing, unexpected = module.load_state_dict(state, strict=False)
     if wrong := [name for name in (*missing, *unexpected) if not name.endswith("num_batches_tracked")]:
         raise UserError(f"The stored weights do not fit the model. They differ in {listing(wrong)}.")
+
+
+def place(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Make all of a network's modules, new ones too, ready to run."""
+    network.to(device, dtype)
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            avoid_narrow_strides(module)
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+        if isinstance(module, _BatchNorm):
+            module.num_batches_tracked = None  # unused, and it would count passes, which vary with memory

@@ -50,9 +50,7 @@ class Loop:
         self._saved = self.position.ticks, len(self.position.evaluations)
         self._saved_at = time.monotonic()
 
-    def train(
-        self, on_step: Callable[[dict[str, Any]], None], on_score: Callable[[dict[str, Any]], None]
-    ) -> bool:
+    def train(self, on_step: Callable[[dict[str, Any]], None], on_score: Callable[[dict[str, Any]], None]) -> bool:
         """Go on to the stream's end, which returns True, or to `train.stop_after`."""
         position, stop_after = self.position, self.config.train.stop_after
         self._journal = Journal(
@@ -63,9 +61,7 @@ class Loop:
             try:
                 while True:
                     self._evaluate_what_is_due(on_score)
-                    if position.ticks == self.stream.ticks or (
-                        stop_after is not None and position.steps >= stop_after
-                    ):
+                    if position.ticks == self.stream.ticks or (stop_after is not None and position.steps >= stop_after):
                         self._save()
                         return position.ticks == self.stream.ticks
                     self._poll()
@@ -113,9 +109,7 @@ class Loop:
         held = self.trainer.memory.ids
         # The memory by class or, where training images have no labels, by task.
         groups = samples.labels[held] if samples.labelled else samples.tasks[held]
-        memory = np.bincount(
-            groups, minlength=len(samples.classes if samples.labelled else samples.train)
-        ).tolist()
+        memory = np.bincount(groups, minlength=len(samples.classes if samples.labelled else samples.train)).tolist()
         position.evaluations.append(
             {"step": position.steps, "crops": position.crops, "row": row, **scores, "memory": memory}
         )
@@ -128,9 +122,7 @@ class Loop:
             self.trainer.learner.backbone.state_dict(),
             self.run.path / "encoders" / f"{name}.safetensors",
         )
-        self.ranks.once(
-            lambda: checkpoints.write(path, checkpoints.serialise(weights, {"steps": self.position.steps}))
-        )
+        self.ranks.once(lambda: checkpoints.write(path, checkpoints.serialise(weights, {"steps": self.position.steps})))
 
     def _poll(self) -> None:
         """Between steps and between an evaluation's chunks, ranks agree on whether to save and to stop."""
@@ -151,9 +143,7 @@ class Loop:
 
         def save() -> None:
             self._journal.sync()
-            self._checkpoints.save(
-                self.trainer.state_dict(), {"steps": position.steps, "position": asdict(position)}
-            )
+            self._checkpoints.save(self.trainer.state_dict(), {"steps": position.steps, "position": asdict(position)})
 
         self.ranks.once(save)
         self._saved = position.ticks, len(position.evaluations)

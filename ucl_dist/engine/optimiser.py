@@ -30,12 +30,8 @@ class Optimiser:
         spec, earlier = self._spec, self.sgd.state if hasattr(self, "sgd") else {}
         decay = spec.weight_decay if spec.name == "sgd" else 0
         parameters = list(self._model.parameters())
-        self.sgd: torch.optim.SGD = torch.optim.SGD(
-            parameters, spec.lr, spec.momentum, 0, decay, foreach=True
-        )
-        self.sgd.state.update(
-            {parameter: earlier[parameter] for parameter in parameters if parameter in earlier}
-        )
+        self.sgd: torch.optim.SGD = torch.optim.SGD(parameters, spec.lr, spec.momentum, 0, decay, foreach=True)
+        self.sgd.state.update({parameter: earlier[parameter] for parameter in parameters if parameter in earlier})
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
@@ -43,9 +39,7 @@ class Optimiser:
         group = self.sgd.param_groups[0]
         group["lr"] = lr
         if self._spec.name == "lars":
-            self._clip(
-                [weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], lr
-            )
+            self._clip([weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], lr)
         self.sgd.step()
         self.sgd.zero_grad()
 
@@ -62,9 +56,7 @@ class Optimiser:
 
     def state_dict(self) -> dict[str, Tensor]:
         state = self.sgd.state
-        return {
-            name: state[p]["momentum_buffer"] for name, p in self._model.named_parameters() if state.get(p)
-        }
+        return {name: state[p]["momentum_buffer"] for name, p in self._model.named_parameters() if state.get(p)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, momentum in state.items():

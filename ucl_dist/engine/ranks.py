@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ucl_dist.config.schema import Train
 from ucl_dist.data.build import cores
+from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.errors import RunError, UserError
 
 T = TypeVar("T")
@@ -29,9 +30,7 @@ class Ranks:
             raise UserError("train.device=cuda, and PyTorch sees no GPU here.")
         gpu = train.device != "cpu" and torch.cuda.is_available()
         expected = int(os.environ.get("WORLD_SIZE", 1))
-        if (
-            gpu and not check_cuda_p2p_ib_support()
-        ):  # RTX 40 cards on old drivers: `accelerate launch` does this
+        if gpu and not check_cuda_p2p_ib_support():  # RTX 40 cards on old drivers: `accelerate launch` does this
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
         if expected > 1:
             _join(gpu)
@@ -43,9 +42,7 @@ class Ranks:
         # Accelerate's state is one for each process, and a process may do several runs.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
-        os.environ.pop(
-            "ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None
-        )  # it would override ours, and scale the loss
+        os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # it would override ours, and scale the loss
         self.accelerator = Accelerator(
             cpu=not gpu,
             mixed_precision=self.precision if self.compute_dtype != self.dtype else "no",
@@ -64,6 +61,8 @@ class Ranks:
             raise RunError(f"WORLD_SIZE is {expected}, and Accelerate found {self.size} processes.")
         if gpu:
             torch.backends.cudnn.benchmark = True
+        else:
+            keep_freed_memory()
 
     @property
     def is_main(self) -> bool:

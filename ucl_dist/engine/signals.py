@@ -16,7 +16,7 @@ class InterruptedRunError(RunError):
     def __init__(self, number: int, steps: int) -> None:
         name = signal.Signals(number).name
         super().__init__(f"Stopped by {name} and saved at step {steps}. Repeat the command to go on.")
-        self.signal, self.status = number, 128 + number
+        self.signal, self.steps, self.status = number, steps, 128 + number
 
 
 class Signals:

@@ -108,9 +108,7 @@ class Step:
         """In `after_step`: one optimiser step for a frozen `module` alone, on `loss()`."""
         parameters = list(module.requires_grad_(True).parameters())
         with torch.enable_grad():
-            for parameter, gradient in zip(
-                parameters, self._trainer.gradient(loss(), parameters), strict=True
-            ):
+            for parameter, gradient in zip(parameters, self._trainer.gradient(loss(), parameters), strict=True):
                 parameter.grad = gradient
         module.requires_grad_(False)
         self._trainer.optimiser.step(self.lr)

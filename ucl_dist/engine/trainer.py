@@ -1,6 +1,7 @@
 """One optimiser step, and all the state that steps change."""
 
 import gc
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from ucl_dist.data.streams import Tick
 from ucl_dist.engine.encoding import Encoding, evaluating
-from ucl_dist.engine.learner import Learner, load_weights, seed_torch
+from ucl_dist.engine.learner import Learner, load_weights, place, seed_torch
 from ucl_dist.engine.optimiser import Optimiser
 from ucl_dist.engine.step import Step
 from ucl_dist.errors import UserError
@@ -24,9 +25,7 @@ from ucl_dist.strategies.memory import Memory
 class Outcome:
     crops: int
     lr: float
-    values: dict[
-        str, Tensor
-    ]  # `loss`, its terms as `loss.NAME`, and gradient statistics, still on the device
+    values: dict[str, Tensor]  # `loss`, its terms as `loss.NAME`, and gradient statistics, still on the device
     overflowed: bool  # under fp16, and so nothing was updated
 
 
@@ -55,12 +54,10 @@ class _Reach(torch.autograd.Function):
 
 
 class Trainer:
-    def __init__(
-        self, learner: Learner, encoding: Encoding, labels: np.ndarray, compiled: bool = False
-    ) -> None:
+    def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray, compiled: bool = False) -> None:
         self.learner, self.encoding, self.ranks, self.labels = learner, encoding, encoding.ranks, labels
         self.memory = Memory(learner.config)
-        learner.place(self.ranks.device, self.ranks.dtype)
+        place(learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser = Optimiser(learner.config.optimizer, learner)
         self._scaler = self.ranks.accelerator.scaler
         self._compiled = torch.compile(learner.backbone, dynamic=False) if compiled else None
@@ -70,7 +67,7 @@ class Trainer:
 
     def start_task(self, task: int) -> None:
         self.learner.start_task(task)
-        self.learner.place(self.ranks.device, self.ranks.dtype)
+        place(self.learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser.follow()
 
     def end_task(self, task: int) -> None:
@@ -81,9 +78,7 @@ class Trainer:
     def step(self, tick: Tick, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
         """`record` hears of the step before the update, and not at all if the plan is left empty."""
         step, hooks = Step(self, tick), self.learner.hooks
-        seed_torch(
-            self.learner.config.seed, "step", tick.batch, tick.repeat
-        )  # for dropout in a plug-in's head
+        seed_torch(self.learner.config.seed, "step", tick.batch, tick.repeat)  # for dropout in a plug-in's head
         if step.repeat == 0:
             self.memory.arrive(step.arrivals, step.task)
         for hook in hooks:
@@ -144,16 +139,14 @@ class Trainer:
                 self._model = None
                 self.ranks.accelerator.free_memory()
                 gc.collect()  # the old wrapper's hooks go with it
-            self._model, self._prepared = (
-                self.ranks.accelerator.prepare_model(_Model(self.learner)),
-                trainable,
-            )
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate's to change
+                self._model = self.ranks.accelerator.prepare_model(_Model(self.learner))
+            self._prepared = trainable
         return self._model
 
     def _gradient_cosine(self) -> dict[str, Tensor]:
-        gradient = torch.cat(
-            [p.grad.flatten() for p in self.learner.backbone.parameters() if p.grad is not None]
-        )
+        gradient = torch.cat([p.grad.flatten() for p in self.learner.backbone.parameters() if p.grad is not None])
         last, self._last_gradient = self._last_gradient, F.normalize(gradient, dim=0)
         comparable = last is not None and last.shape == gradient.shape
         return {"gradient_cosine": self._last_gradient @ last} if comparable else {}  # type: ignore[operator]
@@ -189,9 +182,7 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         def part(prefix: str) -> dict[str, Tensor]:
-            return {
-                name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)
-            }
+            return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
         load_weights(self.learner, part("learner/"))
         self.optimiser.load_state_dict(part("momentum/"))
@@ -201,6 +192,4 @@ class Trainer:
             self._last_gradient = extras["last_gradient"].to(self.ranks.device)
         if self._scaler:
             scale, steps = extras["scaler"].tolist()
-            self._scaler.load_state_dict(
-                {**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(steps)}
-            )
+            self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(steps)})

@@ -45,10 +45,7 @@ def predict(
         poll()
         cosines, neighbours = _nearest(chunk, bank.features, ids, k)
         if ranks.size > 1:
-            shares = [
-                ranks.gather(x[None], [1] * ranks.size).transpose(0, 1).flatten(1)
-                for x in (cosines, neighbours)
-            ]
+            shares = [ranks.gather(x[None], [1] * ranks.size).transpose(0, 1).flatten(1) for x in (cosines, neighbours)]
             cosines, neighbours = _best(shares[0], shares[1], k)
         cosines, votes = cosines.cpu().double(), torch.zeros(len(chunk), classes, dtype=torch.float64)
         weights = ((cosines - cosines.amax(1, keepdim=True)) / temperature).exp()  # padding weighs nothing
@@ -67,9 +64,7 @@ def _nearest(queries: Tensor, features: Tensor, ids: Tensor, k: int) -> tuple[Te
         if len(rows) > k and (tied := (values[:, k - 1] == values[:, k]).nonzero()[:, 0]).numel():
             for some in tied.split(128):  # `topk` breaks ties as it likes
                 columns[some] = block[some].argsort(dim=1, descending=True, stable=True)[:, : k + 1]
-        cosines, neighbours = _best(
-            torch.cat([cosines, values], 1), torch.cat([neighbours, row_ids[columns]], 1), k
-        )
+        cosines, neighbours = _best(torch.cat([cosines, values], 1), torch.cat([neighbours, row_ids[columns]], 1), k)
     return cosines, neighbours
 
 

@@ -39,16 +39,12 @@ def score(
     def embed(network: nn.Module, bank: np.ndarray, test: np.ndarray) -> tuple[Bank, Tensor]:
         share, queries = encoding.embed_share(network, bank, poll), encoding.embed(network, test, poll)
         if ranks.highest([int(not (share.sum().isfinite() and queries.sum().isfinite()))])[0]:
-            raise RunError(
-                "The encoder's features are not finite, so it cannot be scored. Lower optimizer.lr."
-            )
+            raise RunError("The encoder's features are not finite, so it cannot be scored. Lower optimizer.lr.")
         return Bank(unit_(share), bank[ranks.rank :: ranks.size]), unit_(queries)
 
     def row(queries: Tensor, bank: Bank, tests: list[np.ndarray]) -> list[float]:
         guesses = predict(queries, bank, labels, config.eval.k, config.eval.temperature, ranks, poll)
-        right = np.split(
-            guesses == labels[np.concatenate(tests)], np.cumsum([len(ids) for ids in tests])[:-1]
-        )
+        right = np.split(guesses == labels[np.concatenate(tests)], np.cumsum([len(ids) for ids in tests])[:-1])
         return [100 * int(column.sum()) / len(column) for column in right]
 
     scores: dict[str, Any] = dict.fromkeys(PROTOCOLS)
@@ -85,9 +81,7 @@ def effective_rank(features: Tensor) -> float:
     return float(torch.special.entr(singular / singular.sum().clamp(min=1e-30)).sum().exp())
 
 
-def knn_results(
-    evaluations: list[dict[str, Any]], config: Config, samples: Samples, columns: bool
-) -> dict[str, Any]:
+def knn_results(evaluations: list[dict[str, Any]], config: Config, samples: Samples, columns: bool) -> dict[str, Any]:
     """The `knn` section of results.json. The first evaluation is the untrained encoder's."""
     untrained, rows = evaluations[0], [one for one in evaluations if one["row"] is not None]
     sequential = samples.tasks_own_classes and not config.joint

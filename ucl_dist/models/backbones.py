@@ -11,6 +11,7 @@ from ucl_dist.config.schema import Model
 from ucl_dist.errors import UserError, need, unknown
 
 Factory = Callable[[Model], nn.Module]
+AUXILIARY = ("aux1", "aux2", "AuxLogits", "aux_logits", "transform_input")  # of GoogLeNet and Inception
 
 
 def factory(name: str, plugged_in: Mapping[str, Factory]) -> Factory:
@@ -46,7 +47,7 @@ def _torchvision(spec: Model) -> nn.Module:
     from torchvision.ops import StochasticDepth
 
     net = get_model(spec.backbone.partition("/")[2], weights="DEFAULT" if spec.pretrained else None)
-    for name in ("aux1", "aux2", "AuxLogits", "aux_logits", "transform_input"):
+    for name in AUXILIARY:
         if hasattr(net, name):
             setattr(net, name, None)
     for module in net.modules():
@@ -58,9 +59,7 @@ def _torchvision(spec: Model) -> nn.Module:
 
 
 def last_linear(net: nn.Module) -> str | None:
-    return next(
-        (name for name, module in reversed([*net.named_modules()]) if isinstance(module, nn.Linear)), None
-    )
+    return next((name for name, module in reversed([*net.named_modules()]) if isinstance(module, nn.Linear)), None)
 
 
 def _timm(spec: Model) -> nn.Module:
@@ -88,9 +87,7 @@ def feature_width(backbone: nn.Module, name: str, size: int) -> int:
     for module in trial.modules():
         if isinstance(module, _BatchNorm):
             if module.momentum is None or not module.track_running_stats:
-                raise UserError(
-                    f"The backbone {name} has BatchNorm without a momentum or running statistics."
-                )
+                raise UserError(f"The backbone {name} has BatchNorm without a momentum or running statistics.")
             module.eval()
     a, b, c = torch.randn(3, 1, 3, size, size)
     state = torch.get_rng_state()
@@ -101,11 +98,7 @@ def feature_width(backbone: nn.Module, name: str, size: int) -> int:
     if not isinstance(one, torch.Tensor) or one.ndim != 2:
         raise UserError(f"The backbone {name} must return one tensor of features, [images, width].")
     if not torch.equal(state, torch.get_rng_state()):
-        raise UserError(
-            f"The backbone {name} uses dropout or other randomness, which would depend on the rank."
-        )
+        raise UserError(f"The backbone {name} uses dropout or other randomness, which would depend on the rank.")
     if not torch.allclose(one[0], other[0], rtol=1e-4, atol=1e-6):
-        raise UserError(
-            f"The backbone {name} mixes images by other means than BatchNorm, so it cannot be split."
-        )
+        raise UserError(f"The backbone {name} mixes images by other means than BatchNorm, so it cannot be split.")
     return one.shape[1]

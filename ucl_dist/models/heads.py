@@ -35,6 +35,4 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         groups = features.split(self.bn_views or features.shape[1], dim=1)
-        return torch.cat(
-            [self.layers(group.flatten(0, 1)).unflatten(0, group.shape[:2]) for group in groups], 1
-        )
+        return torch.cat([self.layers(group.flatten(0, 1)).unflatten(0, group.shape[:2]) for group in groups], 1)

@@ -35,9 +35,7 @@ class Column(nn.Module):
         maps = [self.net.first_stage(crops)]
         for i, layer in enumerate((self.net.layer2, self.net.layer3, self.net.layer4)):
             output = layer(maps[-1])
-            maps.append(
-                (output + self.laterals[i]([old[i] for old in earlier])).relu() if earlier else output
-            )
+            maps.append((output + self.laterals[i]([old[i] for old in earlier])).relu() if earlier else output)
         return maps
 
 

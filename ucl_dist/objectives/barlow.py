@@ -15,9 +15,7 @@ def barlow_twins(a: Tensor, b: Tensor, off_diagonal: float, correction: int = 1)
     a, b = ((z - z.mean(0)) / z.var(0, correction=correction).clamp(min=1e-12).sqrt() for z in (a, b))
     correlation = a.T @ b / len(a)
     diagonal = correlation.diagonal()
-    return (1 - diagonal).square().sum() + off_diagonal * (
-        correlation.square().sum() - diagonal.square().sum()
-    )
+    return (1 - diagonal).square().sum() + off_diagonal * (correlation.square().sum() - diagonal.square().sum())
 
 
 class BarlowTwins(Objective):
@@ -32,9 +30,7 @@ class BarlowTwins(Objective):
         self.projector = Head(widths, model.bn_views, last=nn.BatchNorm1d(widths[-1]))
 
     def loss(self, step: Step) -> dict[str, Tensor]:
-        return {
-            "barlow": barlow_twins(step.embeddings[:, 0], step.embeddings[:, 1], self.options.off_diagonal)
-        }
+        return {"barlow": barlow_twins(step.embeddings[:, 0], step.embeddings[:, 1], self.options.off_diagonal)}
 
     def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
         weight = self.options.off_diagonal

@@ -17,9 +17,7 @@ def total_coding_rate(z: Tensor, epsilon: float) -> Tensor:
     """mean over views of 1/2 logdet(I + dim / (images * epsilon) Z^T Z), for unit z [images, views, dim]."""
     images, _, dim = z.shape
     views = z.transpose(0, 1)
-    gram = (
-        views @ views.mT if images <= dim else views.mT @ views
-    )  # the same determinant from the smaller one
+    gram = views @ views.mT if images <= dim else views.mT @ views  # the same determinant from the smaller one
     identity = torch.eye(gram.shape[-1], dtype=z.dtype, device=z.device)
     factor, _ = torch.linalg.cholesky_ex(identity + dim / (images * epsilon) * gram)
     return factor.diagonal(dim1=1, dim2=2).log().sum(1).mean()

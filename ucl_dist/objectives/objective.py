@@ -25,7 +25,9 @@ class Objective(Hooks):
     def refusal(cls, config: Config, objective: Any) -> str | None:
         fewest, most = cls.views
         if not fewest <= config.views.count <= (most or config.views.count):
-            return f"it takes {fewest}{'' if most == fewest else ' or more'} views, and views.count={config.views.count}"
+            return (
+                f"it takes {fewest}{'' if most == fewest else ' or more'} views, and views.count={config.views.count}"
+            )
         if cls.supervised and config.data.labelled:
             return "it needs labels, and with data.labelled the training images have none"
         return None

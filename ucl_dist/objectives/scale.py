@@ -63,9 +63,7 @@ class SCALE(Objective):
         widths = [learner.width, model.projector_hidden or learner.width, model.projector_dim or 128]
         self.projector = Head(widths, model.bn_views, norm=False)
         self.past = frozen_copy(learner.backbone)
-        self.threshold = (
-            (0.3 if learner.config.joint else 0.1) if options.threshold is None else options.threshold
-        )
+        self.threshold = (0.3 if learner.config.joint else 0.1) if options.threshold is None else options.threshold
         self.register_buffer("weight", torch.zeros(()))
 
     def plan(self, step: Step) -> None:

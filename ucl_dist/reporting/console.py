@@ -23,9 +23,7 @@ class Advance(Protocol):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(
-            printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None
-        )
+        console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
 
 
 def printable(text: str) -> str:

@@ -1,2 +1,106 @@
-def write_report(run, results):
-    pass
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+import io
+from collections.abc import Iterable, Iterator
+from html import escape
+
+from matplotlib.figure import Figure
+
+from ucl_dist.reporting import figures
+from ucl_dist.reporting.console import printable
+from ucl_dist.reporting.summary import percent, protocol_line
+from ucl_dist.runs import Run, benchmark_name, method_name
+from ucl_dist.storage import read_text, write_text
+
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 920px; margin: 2em auto; padding: 0 1em; }
+h1 { margin-bottom: 0; overflow-wrap: anywhere; } h2 { margin: 1.6em 0 0; font-size: 1.15em; }
+p { margin: .3em 0 .6em; color: #556; overflow-wrap: anywhere; } img { width: 100%; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde; overflow-wrap: anywhere; }
+pre { background: #f5f6f8; padding: 1em; overflow-x: auto; }
+"""
+SCORES = ("accuracy", "untrained", "forgetting", "backward_transfer", "forward_transfer", "average_accuracy")
+
+
+def write_report(run: Run, results: figures.Results) -> None:
+    record = run.record()
+    identity = record["identity"]
+    title = f"{method_name(identity)} on {benchmark_name(identity)}, seed {identity['seed']}"
+    scores = [[name, *(percent(knn[key]) for key in SCORES)] for name, knn in results["knn"].items() if knn]
+    starts = [
+        [start["time"], f"{start['processes']} x {start['device']}", start["commit"] or "unknown"]
+        + [", ".join(f"{name} {version}" for name, version in start["versions"].items())]
+        for start in record["starts"]
+    ]
+    images = results["images"]
+    with figures.style():
+        body = [
+            f"<h1>{escape(title)}</h1>",
+            _text(f"{run.path.name}: {results['steps']:,} steps, {results['crops']:,} crops, {results['precision']}."),
+            _table(["protocol", *(key.replace("_", " ") for key in SCORES)], scores),
+            _text(
+                f"In percent, as means over tasks. {protocol_line(results)}; {images['bank']:,} images in the bank "
+                f"and {images['test']:,} scored. all_classes votes over every class, seen_classes over the classes "
+                f"so far, within_task over the task's own. The headline is {results['headline']}."
+            ),
+            *_plots(results, run.metrics()),
+            "<h2>Record</h2>",
+            _text(f"Data fingerprint {identity['data fingerprint']}, encoding {identity['data encoding']}."),
+            _table(["started", "hardware", "commit", "versions"], starts),
+            _details("Classes", "\n".join(results["classes"])),
+            _details("Config", read_text(run.path / "config.yaml")),
+        ]
+    head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    page = [head, f"<title>{escape(title)}</title><style>{STYLE}</style>", *body, "</html>"]
+    write_text(run.path / "report.html", printable("\n".join(page)))
+
+
+def _plots(results: figures.Results, lines: figures.Lines) -> Iterator[str]:
+    yield _plot("Accuracy matrix", "Row i is the encoder after task i.", figures.heat_maps(results))
+    yield _plot("Accuracy along the stream", "Grey lines mark the ends of tasks.", figures.accuracy_curves(results))
+    terms = list(dict.fromkeys(key for line in lines for key in line if key.startswith("loss.")))
+    series = {key.removeprefix("loss."): [line.get(key) for line in lines] for key in terms}
+    if series:
+        yield _plot(
+            "Loss terms",
+            "Weighted, so that they add up to the loss.",
+            figures.step_curves(results, lines, series),
+        )
+        speed: list[float | None] = [line["crops"] / max(line["seconds"], 1e-6) for line in lines]
+        yield _plot(
+            "Throughput",
+            "Without evaluation.",
+            figures.step_curves(results, lines, {"crops a second": speed}),
+        )
+    if any("gradient_cosine" in line for line in lines):
+        cosines = {"cosine": [line.get("gradient_cosine") for line in lines]}
+        note = "Between the backbone's gradients in consecutive steps. Near 0, they are uncorrelated."
+        yield _plot("Gradient correlation", note, figures.step_curves(results, lines, cosines))
+    if any(results["evaluations"][-1]["memory"]):
+        yield _plot("Memory", "Its contents at each evaluation.", figures.memory_contents(results))
+    if results["evaluations"][-1]["effective_rank"] is not None:
+        note = "The effective rank of the test features. It falls towards 1 when they collapse."
+        yield _plot("Collapse", note, figures.rank_curve(results))
+
+
+def _plot(title: str, note: str, figure: Figure) -> str:
+    figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    source = base64.b64encode(drawing.getvalue()).decode()
+    return f'<h2>{title}</h2>{_text(note)}<img alt="{title}" src="data:image/svg+xml;base64,{source}">'
+
+
+def _text(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def _details(title: str, text: str) -> str:
+    return f"<details><summary>{title}</summary><pre>{escape(text)}</pre></details>"
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    def row(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return "<table>" + row(header, "th") + "".join(row(cells, "td") for cells in rows) + "</table>"

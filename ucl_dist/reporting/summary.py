@@ -46,5 +46,7 @@ def show_results(results: dict[str, Any]) -> None:
         if knn is not None:
             figures = [percent(knn[key]) for key in ("accuracy", "forgetting", "untrained")]
             table.add_row(name, *figures, style="bold" if name == results["headline"] else None)
+    for name, probe in results.get("probes", {}).items():
+        table.add_row(name, percent(probe["accuracy"]), "-", percent(probe["untrained"]))
     console.print(table)
     console.print(f"In percent. {protocol_line(results)}.")

@@ -21,9 +21,7 @@ class Trackers:
 
         self._trackers: list[Any] = []
         if "tensorboard" in names:
-            self._trackers.append(
-                TensorBoardTracker("tensorboard", run.path, purge_step=steps + 1 if steps else 0)
-            )
+            self._trackers.append(TensorBoardTracker("tensorboard", run.path, purge_step=steps + 1 if steps else 0))
         if "wandb" in names:
             same_run = {"id": identity_hash(identity), "resume": "allow"}
             self._trackers.append(

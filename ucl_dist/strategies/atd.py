@@ -73,9 +73,7 @@ class ATD(Strategy):
         if previous is not None:  # equation 12
             sets.append((previous[:count], current))
         prototypes = self.discriminator.weight[: step.task + 1 if self.options.outputs == "seen" else None]
-        terms = [
-            discrimination(rows, step.tensor(tasks), prototypes, self.options.scale) for rows, tasks in sets
-        ]
+        terms = [discrimination(rows, step.tensor(tasks), prototypes, self.options.scale) for rows, tasks in sets]
         return self.options.weight * torch.stack(terms).sum()
 
     @staticmethod

@@ -41,7 +41,4 @@ class CaSSLe(Strategy):
         if not step.task:
             return {}
         old = self.old_projector(step.encode(self.old_backbone, ["main"])["main"])
-        return {
-            "cassle": self.options.weight
-            * step.learner.objective.distill(self.predictor(step.embeddings), old)
-        }
+        return {"cassle": self.options.weight * step.learner.objective.distill(self.predictor(step.embeddings), old)}

@@ -56,6 +56,4 @@ class DER(Strategy):
         if "der" not in step.crops:
             return {}
         now = objective.projector(step.features["der"]) if objective.supervised else step.features["der"]
-        return {
-            "der": self.options.weight * F.mse_loss(now[:, 0], step.memory.stored("der", step.recalled.slots))
-        }
+        return {"der": self.options.weight * F.mse_loss(now[:, 0], step.memory.stored("der", step.recalled.slots))}

@@ -26,9 +26,7 @@ class GSS(Strategy):
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:
         if not objective.per_image:
-            return (
-                f"it compares the gradients of single images, and {config.objective.name} has no loss for one"
-            )
+            return f"it compares the gradients of single images, and {config.objective.name} has no loss for one"
         if config.memory.policy != "by_strategy":
             return "it fills the memory itself, so it needs memory.policy=by_strategy"
         if "replay" in config.strategies:
@@ -67,6 +65,4 @@ class GSS(Strategy):
     @staticmethod
     def _direction(step: Step, ids: np.ndarray, purpose: str) -> Tensor:
         crops = Crops(ids, step.crops["main"].views, f"gss {purpose}")
-        return F.normalize(
-            torch.cat([g.flatten() for g in step.gradient(crops, batch_statistics=False)]), dim=0
-        )
+        return F.normalize(torch.cat([g.flatten() for g in step.gradient(crops, batch_statistics=False)]), dim=0)

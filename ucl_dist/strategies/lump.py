@@ -24,9 +24,7 @@ class LUMP(Strategy):
 
     @classmethod
     def refusal(cls, config: config.Config, objective: Any) -> str | None:
-        return (
-            "a mixed image has no one label" if objective.supervised else super().refusal(config, objective)
-        )
+        return "a mixed image has no one label" if objective.supervised else super().refusal(config, objective)
 
     def plan(self, step: Step) -> None:
         if len(step.recalled.ids):

@@ -77,9 +77,7 @@ class Memory:
             return
         unique, first = np.unique(ids, return_index=True)
         held = np.flatnonzero(np.isin(self.ids, unique))
-        slots, rows = upload(
-            np.stack([held, first[np.searchsorted(unique, self.ids[held])]]), embeddings.device
-        )
+        slots, rows = upload(np.stack([held, first[np.searchsorted(unique, self.ids[held])]]), embeddings.device)
         views = embeddings.detach()[:, : self.spec.views]
         mean = F.normalize(F.normalize(views, dim=-1).mean(1), dim=-1)
         features = self._column("feature", mean)
@@ -109,9 +107,7 @@ class Memory:
         return {**state, **columns, "counts": torch.tensor([self.fresh, self.offered])}
 
     def load_state_dict(self, state: dict[str, Tensor], device: torch.device) -> None:
-        self.ids, self.tasks, self.described = (
-            state[name].numpy().copy() for name in ("ids", "tasks", "described")
-        )
+        self.ids, self.tasks, self.described = (state[name].numpy().copy() for name in ("ids", "tasks", "described"))
         self.fresh, self.offered = state["counts"].tolist()
         names = [name for name in state if name.startswith("column.")]
         self.columns = {name.removeprefix("column."): state[name].to(device, copy=True) for name in names}

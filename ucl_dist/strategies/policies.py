@@ -117,8 +117,7 @@ def part_and_select(points: np.ndarray, count: int) -> np.ndarray:
         heapq.heappush(cells, cell(rows[~left]))
     # Both points of a cell of two are equally central. Rounding the distances lets the older win every time.
     chosen = [
-        rows[np.square(points[rows] - centre).sum(1).astype(np.float32).argmin()]
-        for _, _, rows, centre, _ in cells
+        rows[np.square(points[rows] - centre).sum(1).astype(np.float32).argmin()] for _, _, rows, centre, _ in cells
     ]
     others = np.setdiff1d(np.arange(len(points)), chosen)[::-1]
     return np.union1d(chosen, others[: count - len(chosen)])

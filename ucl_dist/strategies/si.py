@@ -46,9 +46,7 @@ class SI(Strategy):
         return {"si": self.options.weight * (self.importance * moved.square()).sum()}
 
     def adjust_gradients(self, step: Step) -> None:
-        gradient = _flat(
-            [w.grad.clamp_(-1, 1) for w in _weights(step.learner.backbone) if w.grad is not None]
-        )
+        gradient = _flat([w.grad.clamp_(-1, 1) for w in _weights(step.learner.backbone) if w.grad is not None])
         self.contribution.addcmul_(gradient, gradient, value=self.options.rate)
 
     def end_task(self, learner: Learner, task: int) -> None:

@@ -22,7 +22,5 @@ class Strategy(Hooks):
         if cls.needs_memory and config.memory.policy == "none":
             return "it needs a memory: set memory.policy"
         if cls.needs_stream_rows and getattr(config.strategies.get("replay"), "memory_only", False):
-            return (
-                "it works on the arriving images, which strategies.replay.memory_only leaves out of the step"
-            )
+            return "it works on the arriving images, which strategies.replay.memory_only leaves out of the step"
         return None

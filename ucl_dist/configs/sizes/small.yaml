@@ -4,3 +4,6 @@ at_most:
   stream: {epochs: 10}
   views: {count: 8}
   model: {width: 16, blocks: 1, projector_hidden: 512, projector_dim: 128, predictor_hidden: 64}
+when:
+  cifar_stem:  # which never halves the image before the first stage
+    at_most: {data.size: 24}

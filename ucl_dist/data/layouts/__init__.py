@@ -41,8 +41,6 @@ def read_catalog(data: Data) -> Catalog:
 def _read(data: Data) -> Catalog:
     if data.dataset != "generated" and not data.source.is_dir():
         if data.source.exists():
-            raise UserError(
-                f"data.root names a folder, and {data.source} is a file. Name the folder it is in."
-            )
+            raise UserError(f"data.root names a folder, and {data.source} is a file. Name the folder it is in.")
         raise MissingDataError(data)
     return LAYOUTS[data.dataset](data)

@@ -72,9 +72,7 @@ def _read(root: Path, data: Data) -> tuple[ByClass, ByClass]:
         hint=rf"{data.dataset}(?!\d).*",
     )
     if found is None:
-        raise MissingDataError(
-            data, f"{archives[0].name}, its contents, or train/ and test/ with class folders"
-        )
+        raise MissingDataError(data, f"{archives[0].name}, its contents, or train/ and test/ with class folders")
     if split_folder(found, TRAIN):
         return _from_folders(found, data)
     for folder in (found / python_folder, found / binary_folder, found):
@@ -105,9 +103,7 @@ def _from_folders(root: Path, data: Data) -> tuple[ByClass, ByClass]:
             "Use the official names or the label numbers. For other images, use -c folder_seq or folder_split."
         )
     if extra := set(train) - {folders[name] for name in names}:
-        raise UserError(
-            f"{root} has the folder {listing(sorted(extra))}, which is no class of {data.dataset}."
-        )
+        raise UserError(f"{root} has the folder {listing(sorted(extra))}, which is no class of {data.dataset}.")
     return {name: train[folders[name]] for name in names}, {name: test[folders[name]] for name in names}
 
 

@@ -43,17 +43,10 @@ def read_core50(data: Data) -> Catalog:
     if empty := [f"s{r}" for r, frames in training.items() if not any(frames.values())]:
         raise UserError(f"There are no images in {listing(empty)} of {root}.")
     parts = [
-        make_part("train", task, list(enumerate(frames.values())))
-        for task, frames in enumerate(training.values())
+        make_part("train", task, list(enumerate(frames.values()))) for task, frames in enumerate(training.values())
     ]
-    return Catalog(
-        names, [*parts, make_part("test", 0, list(enumerate(test.values())))], tasks_own_classes=False
-    )
+    return Catalog(names, [*parts, make_part("test", 0, list(enumerate(test.values())))], tasks_own_classes=False)
 
 
 def _numbered(folder: Path, letter: str) -> dict[int, Path]:
-    return {
-        int(name[1:]): path
-        for name, path in subfolders(folder).items()
-        if re.fullmatch(rf"{letter}\d+", name)
-    }
+    return {int(name[1:]): path for name, path in subfolders(folder).items() if re.fullmatch(rf"{letter}\d+", name)}

@@ -29,9 +29,7 @@ def read_folder(data: Data) -> Catalog:
     tasks = class_images(_inner(data.source))
     scored = {Path(path).resolve() for images in test.values() for path in images}
     if shared := [path for images in tasks.values() for path in images if Path(path).resolve() in scored]:
-        raise UserError(
-            f"Test images of data.labelled are also in data.root: {listing(shared, 2)}. Keep them apart."
-        )
+        raise UserError(f"Test images of data.labelled are also in data.root: {listing(shared, 2)}. Keep them apart.")
     parts = [make_part("train", task, [(UNLABELLED, images)]) for task, images in enumerate(tasks.values())]
     parts.append(make_part("bank", 0, [(label, bank[name]) for label, name in enumerate(bank)]))
     parts.append(make_part("test", 0, [(label, test[name]) for label, name in enumerate(bank)]))
@@ -43,9 +41,7 @@ def class_folders(root: Path, data: Data, only: Sequence[str] | None = None) -> 
     train_folder = split_folder(root, TRAIN)
     if train_folder is None:
         if nested := [path for path in subfolders(root).values() if split_folder(path, TRAIN)]:
-            raise UserError(
-                f"{listing(nested)}: each is a dataset with its own splits. Point at one of them."
-            )
+            raise UserError(f"{listing(nested)}: each is a dataset with its own splits. Point at one of them.")
         return _hold_out(_in_name_order(root, only), data)
 
     known = TRAIN + VALIDATION + TEST
@@ -80,11 +76,7 @@ def _inner(root: Path) -> Path:
     while len(children := subfolders(root)) == 1 and not split_folder(root, TRAIN):
         [child] = children.values()
         folders, images = entries(child)
-        if (
-            not folders
-            or len(images) > len(folders)
-            or child.resolve() in (root.resolve(), *root.resolve().parents)
-        ):
+        if not folders or len(images) > len(folders) or child.resolve() in (root.resolve(), *root.resolve().parents):
             break
         root = child
     return root
@@ -92,9 +84,7 @@ def _inner(root: Path) -> Path:
 
 def _hold_out(images: dict[str, list[str]], data: Data) -> tuple[ByClass, ByClass]:
     if single := [name for name, paths in images.items() if len(paths) < 2]:
-        raise UserError(
-            f"The class {listing(single)} has one image, and needs one each to train and to test."
-        )
+        raise UserError(f"The class {listing(single)} has one image, and needs one each to train and to test.")
     train, test = {}, {}
     for name, paths in images.items():
         count = min(max(1, round(data.hold_out * len(paths))), len(paths) - 1)

@@ -42,4 +42,4 @@ def textures(split: str, count: int, side: int = SIDE) -> ByClass:
 
 
 def read_generated(data: Data) -> Catalog:
-    return class_incremental(textures("train", 200), textures("test", 100), data, class_list(data))
+    return class_incremental(textures("train", 100), textures("test", 100), data, class_list(data))

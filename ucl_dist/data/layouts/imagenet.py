@@ -38,9 +38,7 @@ def read_imagenet(data: Data) -> Catalog:
     present = _wnids(root)
     order = _listed(data) or (CMC if data.dataset == "imagenet100" else present)
     if data.classes is None and data.dataset == "imagenet1k" and len(present) != 1000:
-        raise UserError(
-            f"{root} holds {len(present)} classes, not 1,000. To use a subset, set data.classes=FILE."
-        )
+        raise UserError(f"{root} holds {len(present)} classes, not 1,000. To use a subset, set data.classes=FILE.")
     if data.classes is None and (missing := sorted(set(order) - set(present))):
         raise UserError(
             f"{root} lacks {len(missing)} of the 100 CMC classes, such as {listing(missing, 3)}.\n"
@@ -57,9 +55,7 @@ def read_tiny_imagenet(data: Data) -> Catalog:
         raise MissingDataError(data, "tiny-imagenet-200 with train/ and val/")
     present = _wnids(root)
     if data.classes is None and len(present) != 200:
-        raise UserError(
-            f"{root} holds {len(present)} classes, not 200. To use a subset, set data.classes=FILE."
-        )
+        raise UserError(f"{root} holds {len(present)} classes, not 200. To use a subset, set data.classes=FILE.")
     return _catalog(root, _listed(data) or present[:100], data, tasks=20)
 
 
@@ -74,9 +70,7 @@ def _train(root: Path) -> Path:
 def _wnids(root: Path) -> list[str]:
     found = [name for name in subfolders(_train(root)) if WNID.fullmatch(name)]
     if not found:
-        raise UserError(
-            f"{_train(root)} has no folders named by wnid, such as n01440764. Unpack any tar files."
-        )
+        raise UserError(f"{_train(root)} has no folders named by wnid, such as n01440764. Unpack any tar files.")
     return found
 
 

@@ -1,0 +1,57 @@
+"""Waiting for jobs, and learning how they ended."""
+
+import logging
+import sys
+import time
+from collections.abc import Sequence
+
+from ucl_dist.cluster.queue import Queue, Ticket
+from ucl_dist.errors import RunError
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 600  # seconds for which the controller may fail to answer
+
+
+def follow(tickets: Sequence[Ticket]) -> int:
+    """Show each change of state, and a single run's log. Returns the first failure's status, or 0."""
+    runs = [ticket for ticket in tickets if ticket.experiment]
+    waiting, states = list(tickets), dict[str, str | None]()
+    shown = status = 0
+    started = answered = time.monotonic()
+    while waiting:
+        time.sleep(
+            min(15, 1 + (time.monotonic() - started) / 60)
+        )  # short jobs end soon; long ones spare the controller
+        try:
+            queue, answered = Queue(), time.monotonic()
+        except RunError:
+            if time.monotonic() - answered > PATIENCE:
+                raise
+            continue
+        if len(runs) == 1 and runs[0].log.is_file():
+            with runs[0].log.open("rb") as file:
+                file.seek(shown)
+                sys.stdout.write(file.read().decode(errors="replace"))
+                sys.stdout.flush()
+                shown = file.tell()
+        for ticket in list(waiting):
+            state = queue.state(ticket)
+            if state and state != states.get(ticket.job_id):
+                log.info("Job %s: %s", ticket.job_id, state.lower())
+            states[ticket.job_id] = state
+            if not queue.is_active(ticket):
+                waiting.remove(ticket)
+                ended = _status(ticket, state)
+                status = status or ended
+    return status
+
+
+def _status(ticket: Ticket, state: str | None) -> int:
+    if state == "COMPLETED":
+        return 0
+    status, message = ticket.outcome() or (1, "")
+    if status:
+        logs = f"{ticket.folder}/{ticket.job_id}_*_log.out"
+        print(f"Job {ticket.job_id} did not finish ({ticket.label}). {message}\nLogs: {logs}", file=sys.stderr)
+    return status

@@ -1,0 +1,80 @@
+"""Which submitted jobs Slurm still has. Only `squeue` is asked, since many clusters have no `sacct`."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ucl_dist.errors import RunError
+from ucl_dist.storage import read_json, write_json
+
+FORMAT = 1
+FOLDER = "slurm"  # inside the folder of runs
+ENDED = {
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
+    *("NODE_FAIL", "BOOT_FAIL", "DEADLINE", "PREEMPTED"),
+}
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """The record of one submitted job."""
+
+    job_id: str
+    job_name: str  # ids are reused, and differ between clusters that share a disk
+    folder: str
+    label: str
+    experiment: dict[str, Any] | None  # None for a job that builds shards
+
+    @property
+    def log(self) -> Path:
+        return Path(self.folder) / f"{self.job_id}_0_log.out"
+
+    def outcome(self) -> tuple[int, str] | None:
+        """The job's exit status and message, if a rank lived to leave them."""
+        path = outcome_file(Path(self.folder), self.job_id)
+        status, newline, message = path.read_text().partition("\n") if path.is_file() else ("", "", "")
+        return (int(status), message) if newline else None
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **asdict(self)})
+
+
+def outcome_file(folder: Path, job_id: str) -> Path:
+    return folder / f"{job_id}.outcome"
+
+
+def load_ticket(path: Path) -> Ticket:
+    stored = read_json(path, FORMAT)
+    return Ticket(**{key: value for key, value in stored.items() if key != "format"})
+
+
+class Queue:
+    """The user's jobs at one moment."""
+
+    def __init__(self) -> None:
+        self._states: dict[tuple[str, str], str] = {}
+        if shutil.which("squeue"):
+            command = [
+                "squeue",
+                "--noheader",
+                "--array",
+                "--states=all",
+                f"--user={os.getuid()}",
+                "--format=%i %T %j",
+            ]
+            # A user's SQUEUE_* defaults would hide jobs.
+            environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+            answer = subprocess.run([*command, "--all"], capture_output=True, text=True, env=environment)
+            if answer.returncode:
+                raise RunError(f"squeue failed: {answer.stderr.strip()}")
+            rows = (line.split(" ", 2) for line in answer.stdout.splitlines())
+            self._states = {(job_id, name): state for job_id, state, name in rows}
+
+    def state(self, ticket: Ticket) -> str | None:
+        return self._states.get((ticket.job_id, ticket.job_name))
+
+    def is_active(self, ticket: Ticket) -> bool:
+        return self.state(ticket) not in (None, *ENDED)

@@ -1,0 +1,106 @@
+"""What a job asks Slurm for: a site's defaults, then the command line."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ucl_dist.config.load import validated
+from ucl_dist.config.schema import Count, Section
+from ucl_dist.config.text import parse_tree
+from ucl_dist.errors import UserError, unknown
+from ucl_dist.storage import read_text
+
+# A line break would end an #SBATCH line and begin a command.
+Line = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
+# Submitit and the ranks depend on these, or they have a flag of their own.
+RESERVED = (
+    *("array", "output", "error", "open-mode", "signal", "chdir", "wrap", "wait", "parsable", "no-requeue"),
+    *("nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "cpus-per-task", "time"),
+)
+
+
+class Resources(Section):
+    nodes: Count = 1
+    gpus_per_node: Annotated[int, Field(ge=0)] = 1
+    cpus_per_task: Count = 8
+    mem: Line | None = None
+    time: Line = "4:00:00"
+    partition: Line | None = None
+    build_partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    setup: tuple[str, ...] = ()
+    sbatch: tuple[Line, ...] = ()
+
+    @property
+    def minutes(self) -> int:
+        match = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", self.time)
+        if match:
+            days, *clock = match.groups()
+            # Slurm reads M and M:S, unless there are days or three fields.
+            units = (60, 1, 1 / 60) if days or clock[2] else (1, 1 / 60, 0)
+            minutes = 1440 * int(days or 0) + sum(int(n or 0) * u for n, u in zip(clock, units, strict=True))
+            if minutes > 0:
+                return math.ceil(round(minutes, 6))
+        raise UserError(f"--time {self.time} is no time limit. Write minutes, H:MM:SS or D-HH:MM:SS.")
+
+    @property
+    def other_options(self) -> dict[str, str | bool]:
+        options: dict[str, str | bool] = {}
+        for option in self.sbatch:
+            name, equals, value = option.lstrip("-").partition("=")
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise UserError(f"--sbatch takes a long option's name, as in exclude=node7, not '{option}'.")
+            if name in RESERVED:
+                raise UserError(f"--sbatch cannot set {name}: the launcher does, or has a flag for it.")
+            options[name.replace("-", "_")] = value if equals else True
+        return options
+
+    def parameters(self, name: str, build: bool = False) -> dict[str, Any]:
+        """For Submitit. The job that builds shards takes one node and no GPU."""
+        others, gpus = self.other_options, 0 if build else self.gpus_per_node
+        if build:
+            others = {key: value for key, value in others.items() if not re.search("gres|gpu", key)}
+        # Some sites want GPUs asked for by type. `gpus_per_node` then only counts the processes.
+        asked_otherwise = others.keys() & {"gres", "gpus", "gpus_per_task"}
+        return {
+            "job_name": others.pop("job_name", name),
+            "nodes": 1 if build else self.nodes,
+            "ntasks_per_node": max(1, gpus),
+            "gpus_per_node": None if asked_otherwise else gpus or None,
+            "cpus_per_task": self.cpus_per_task,
+            "mem": self.mem,
+            "time": self.minutes,
+            "signal_delay_s": min(120, 15 * self.minutes),
+            "partition": (build and self.build_partition) or self.partition,
+            "account": self.account,
+            "qos": self.qos,
+            "constraint": None if build and self.build_partition else self.constraint,
+            "wckey": None,
+            "stderr_to_stdout": True,
+            # Slurm 22.05's srun does not inherit the count of cores.
+            "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={self.cpus_per_task}"],
+            "additional_parameters": {"requeue": True, **others},
+        }
+
+
+def read_resources(flags: dict[str, Any], site: Path | None) -> Resources:
+    """Flags replace the site's values, except that set-up lines and sbatch options add to them."""
+    named = site or os.environ.get("UCL_DIST_SITE")
+    path = Path(named or "~/.config/ucl-dist/slurm.yaml").expanduser()
+    tree = parse_tree(read_text(path), str(path)) if named or path.is_file() else {}
+    tree = {key.replace("-", "_"): value for key, value in tree.items() if value is not None}
+    for key in tree.keys() - Resources.model_fields.keys():
+        raise unknown(f"key in {path}:", key, Resources.model_fields)
+    defaults = validated(Resources, tree)
+    for key in Resources.model_fields:
+        if (value := flags.get(key)) is not None:
+            tree[key] = [*getattr(defaults, key), *value] if isinstance(value, list) else value
+    resources = validated(Resources, tree)
+    resources.parameters("")  # refuses a bad time or option now
+    return resources

@@ -1,0 +1,150 @@
+"""Submitting a run or a sweep, with the jobs that build its shards."""
+
+import logging
+import os
+import secrets
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.slurm.slurm import _make_sbatch_string
+
+from ucl_dist.cluster.checks import Checks
+from ucl_dist.cluster.follow import follow
+from ucl_dist.cluster.job import Job
+from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, load_ticket
+from ucl_dist.cluster.resources import Resources
+from ucl_dist.cluster.snapshot import copy_package, frozen_config
+from ucl_dist.data.build import resolve_loader
+from ucl_dist.data.manifest import shard_folder
+from ucl_dist.errors import UserError
+from ucl_dist.reporting.summary import one_line
+from ucl_dist.runs import RUNS, experiment
+from ucl_dist.storage import digest, locked
+from ucl_dist.sweeps import Planned
+
+log = logging.getLogger(__name__)
+
+REQUEUES = 10_000  # Submitit's default of 3 would end a long run
+# -P keeps a checkout in the working folder from hiding the snapshot.
+PYTHON = f"{shlex.quote(sys.executable)} -P"
+
+
+def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str], dry_run: bool, wait: bool) -> int:
+    """`local` is the command that does the same without Slurm."""
+    if not dry_run and not (shutil.which("sbatch") and shutil.which("srun")):
+        raise UserError(
+            f"There is no Slurm here: sbatch is not on the PATH. To run on this machine:\n  {shlex.join(local)}"
+        )
+    home = RUNS.absolute() / FOLDER
+    if set(str(home)) & set("%\\\n\r"):
+        raise UserError(f"Slurm would rewrite the %, \\ or line break in {home}. Submit from another folder.")
+    checks, todo = Checks(resources.gpus_per_node > 0), []
+    for planned in sweep:
+        if run := checks.finished(planned.config):
+            log.info("Finished: %s  %s", run.path, one_line(run.results()))
+        else:
+            todo.append(planned)
+    if not todo:
+        return 0
+    submission = Submission(home, resources, checks)
+    if dry_run:
+        print(submission.scripts(todo), end="")
+        return 0
+    with locked(home / ".lock"):
+        tickets = submission.send(todo)
+    return follow(tickets) if wait else 0
+
+
+class Submission:
+    def __init__(self, home: Path, resources: Resources, checks: Checks) -> None:
+        self._home, self._resources, self._checks = home, resources, checks
+        self._token = secrets.token_hex(3)
+        self._folder = home / f"{datetime.now():%Y%m%d-%H%M%S}-{self._token}"
+
+    def scripts(self, runs: Sequence[Planned]) -> str:
+        command = f"{PYTHON} -u -m submitit.core._submit {shlex.quote(str(self._folder))}"
+        builds = self._builds(runs)
+        scripts = [_make_sbatch_string(command, self._folder, **self._parameters(True, [])) for _ in builds]
+        parameters = self._parameters(False, ["BUILD_JOB"] if builds else [])
+        count = len(runs) if len(runs) > 1 else None
+        return "\n".join([*scripts, _make_sbatch_string(command, self._folder, map_count=count, **parameters)])
+
+    def send(self, runs: Sequence[Planned]) -> list[Ticket]:
+        """Submit what is not in the queue already. Returns the tickets of both, builds first."""
+        queue = Queue()
+
+        def queued(key: str) -> Ticket | None:
+            path = self._ticket_path(key)
+            ticket = load_ticket(path) if path.is_file() else None
+            if ticket is None or not queue.is_active(ticket):
+                return None
+            log.info("Already in the queue as job %s: %s", ticket.job_id, ticket.label)
+            return ticket
+
+        earlier = {planned.key: queued(planned.key) for planned in runs}
+        new = {planned.key: planned for planned in runs if earlier[planned.key] is None}
+        tickets = [ticket for ticket in earlier.values() if ticket]
+        if not new:
+            return tickets
+        copy_package(self._folder)
+        builds = [
+            queued(key) or self._sbatch({key: planned}, build=True, after=[])[0]
+            for key, planned in self._builds([*new.values()]).items()
+        ]
+        sent = self._sbatch(new, build=False, after=[ticket.job_id for ticket in builds])
+        log.info("To watch: ucl-dist status\nTo cancel: scancel %s", sent[0].job_id.partition("_")[0])
+        return [*builds, *tickets, *sent]
+
+    def _builds(self, runs: Sequence[Planned]) -> dict[str, Planned]:
+        """One run for each shard folder that is not ready."""
+        waiting = [planned for planned in runs if self._checks.manifest(planned.config) is None]
+        places = [[str(shard_folder(p.config.data)), resolve_loader(p.config.data)] for p in waiting]
+        return {f"build-{digest(place)[:16]}": planned for place, planned in zip(places, waiting, strict=True)}
+
+    def _ticket_path(self, key: str) -> Path:
+        return self._home / "tickets" / f"{key}.json"
+
+    def _parameters(self, build: bool, after: Sequence[str]) -> dict[str, Any]:
+        parameters = self._resources.parameters(f"ucl-{'build' if build else 'dist'}-{self._token}", build)
+        code = shlex.quote(str(self._folder / "code"))
+        parameters["setup"] = [
+            *self._resources.setup,
+            f"export PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}}",
+        ]
+        if after:
+            others = parameters["additional_parameters"]
+            others["dependency"] = ",".join(filter(None, [others.get("dependency"), ":".join(["afterok", *after])]))
+            others["kill_on_invalid_dep"] = "yes"  # or it would wait for ever behind a build that failed
+        return parameters
+
+    def _sbatch(self, runs: dict[str, Planned], build: bool, after: Sequence[str]) -> list[Ticket]:
+        resources, parameters = self._resources, self._parameters(build, after)
+        executor = submitit.SlurmExecutor(self._folder, max_num_timeout=REQUEUES, python=PYTHON)
+        executor.update_parameters(**parameters)
+        gpus = resources.gpus_per_node > 0
+        work = [Job(frozen_config(p.config, self._folder, gpus), str(self._folder), build) for p in runs.values()]
+        # Those of a surrounding job must go. Where Slurm is, and a user's own sbatch defaults, must stay.
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+        try:
+            with submitit.helpers.clean_env():
+                os.environ.update(kept)
+                jobs = executor.submit_array(work)
+        except (FailedJobError, FailedSubmissionError) as error:
+            raise UserError(f"Slurm refused the job: {str(error).strip()}") from error
+
+        tickets = []
+        size = f"{parameters['nodes']} nodes, {0 if build else resources.gpus_per_node} GPUs each"
+        for (key, planned), job in zip(runs.items(), jobs, strict=True):
+            label = f"shards in {shard_folder(planned.config.data)}" if build else planned.name
+            keys = None if build else experiment(planned.config)
+            tickets.append(Ticket(job.job_id, parameters["job_name"], str(self._folder), label, keys))
+            tickets[-1].save(self._ticket_path(key))
+            log.info("Submitted job %s (%s): %s\n  Log: %s", job.job_id, size, label, tickets[-1].log)
+        return tickets

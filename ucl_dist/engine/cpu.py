@@ -1,0 +1,32 @@
+"""Two things that training on a CPU needs."""
+
+import ctypes
+import platform
+
+from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the kernel, and each step then faults the same pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def avoid_narrow_strides(conv: nn.Conv2d) -> None:
+    """Subsample before a strided 1 x 1 convolution of few channels, which computes the same.
+
+    With channels-last input narrower than a vector register, oneDNN's kernel for its weight gradient
+    gives wrong values and writes past its buffer (seen in PyTorch 2.14).
+    """
+    if conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.padding == (0, 0) and conv.in_channels < 16:
+        down, across = conv.stride
+
+        def subsample(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return inputs[0][:, :, ::down, ::across]
+
+        conv.stride = (1, 1)
+        conv.register_forward_pre_hook(subsample)

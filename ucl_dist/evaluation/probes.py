@@ -1,0 +1,43 @@
+"""Scores other than kNN, on features that are already on the host."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import AgglomerativeClustering, KMeans, SpectralClustering
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics.cluster import contingency_matrix
+from sklearn.metrics.pairwise import cosine_distances
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from ucl_dist.seeds import generator
+
+CLUSTERED = 5000  # test images, as in SCALE: two of the methods are quadratic in them
+
+
+def linear_probe(bank: np.ndarray, bank_labels: np.ndarray, test: np.ndarray, test_labels: np.ndarray) -> float:
+    """Top-1 percent of logistic regression (C = 1, at most 1,000 L-BFGS steps) on standardised features."""
+    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    return 100 * float(probe.fit(bank, bank_labels).score(test, test_labels))
+
+
+def matched_accuracy(labels: np.ndarray, clusters: np.ndarray) -> float:
+    """Percent right under the best one-to-one matching of clusters to classes."""
+    counts = contingency_matrix(labels, clusters)
+    return 100 * float(counts[linear_sum_assignment(counts, maximize=True)].sum()) / len(labels)
+
+
+def clustering(features: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """SCALE's three, with as many clusters as classes."""
+    chosen = np.sort(generator(0, "clustering").permutation(len(labels))[:CLUSTERED])
+    features, labels = features[chosen], labels[chosen]
+    count, distances = len(np.unique(labels)), cosine_distances(features)
+    affinity = np.exp(-distances / 2)
+    np.fill_diagonal(affinity, 0)
+    affinity /= affinity.sum(1, keepdims=True)
+    spectral = SpectralClustering(count, affinity="precomputed", random_state=0)
+    clusters = {
+        "k-means": KMeans(count, n_init=10, random_state=0).fit_predict(features),
+        "agglomerative": AgglomerativeClustering(count, metric="precomputed", linkage="average").fit_predict(distances),
+        "spectral": spectral.fit_predict((affinity + affinity.T) / 2),
+    }
+    return {f"{name} clustering": matched_accuracy(labels, found) for name, found in clusters.items()}

@@ -1,0 +1,87 @@
+"""`ucl-dist eval`: a saved encoder beside the untrained one, with other settings, probes or data."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ucl_dist.evaluation.metrics import mean
+from ucl_dist.evaluation.protocols import PROTOCOLS, score
+from ucl_dist.evaluation.saved import Opened, encoder_name, load_backbone, opened, stored_config
+from ucl_dist.reporting.console import console
+from ucl_dist.reporting.summary import headline, show_results
+from ucl_dist.runs import FORMAT, Run, identify
+from ucl_dist.storage import digest, write_json
+
+
+def rescore(
+    path: Path,
+    task: str | int = "last",
+    on: str | None = None,
+    overrides: Sequence[str] = (),
+    plugins: Sequence[Path] = (),
+    linear: bool = False,
+    cluster: bool = False,
+) -> dict[str, Any]:
+    """Shows the scores, writes them to the run's `evaluations` folder, and returns them."""
+    run = Run(path)
+    config, name = stored_config(run, on, overrides), encoder_name(run, task)
+    backbones = [load_backbone(run, which, plugins) for which in (name, "untrained")]
+    if on:  # of a network with columns, only the newest has a meaning on other data
+        backbones = [nn.Sequential(backbone) for backbone in backbones]
+    with opened(run, config, own_data=on is None) as data:
+        ranks = data.encoding.ranks
+        seen = 0 if on or name == "untrained" else int(name.removeprefix("task-")) + 1
+        trained, untrained = (score(data.placed(backbone), data.encoding, data.samples, seen) for backbone in backbones)
+        probes = [_probes(backbone, data, linear, cluster) for backbone in backbones]
+
+    knn: dict[str, Any] = dict.fromkeys(PROTOCOLS)
+    for protocol in PROTOCOLS:
+        if trained[protocol] and not (on and protocol == "within_task"):
+            knn[protocol] = {
+                "accuracy": mean(trained[protocol]),
+                "forgetting": None,
+                "untrained": mean(untrained[protocol]),
+                "by_task": trained[protocol],
+                "k": config.eval.k,
+                "temperature": config.eval.temperature,
+            }
+    identity = identify(config, data.prepared.manifest, data.prepared.loader, ranks.precision)
+    settings = {key: value for key, value in identity.items() if key.startswith(("data", "eval."))}
+    results = {
+        "format": FORMAT,
+        "encoder": name,
+        "last": run.finished and name == encoder_name(run, "last"),
+        "on": on,
+        "settings": settings,
+        "split": "validation" if config.data.validation else "test",
+        "headline": headline(config.eval.headline, knn),
+        "knn": knn,
+        "probes": {key: {"accuracy": value, "untrained": probes[1][key]} for key, value in probes[0].items()},
+    }
+    if ranks.is_main:
+        show_results(results)
+        target = (
+            run.path / "evaluations" / f"{config.data.dataset}-{name}-{digest([settings, linear, cluster])[:8]}.json"
+        )
+        write_json(target, results)
+        console.print(f"Wrote {target}")
+    return results
+
+
+def _probes(backbone: nn.Module, data: Opened, linear: bool, cluster: bool) -> dict[str, float]:
+    if not linear and not cluster:
+        return {}
+    from ucl_dist.evaluation.probes import clustering, linear_probe
+
+    samples, scores = data.samples, {}
+    test, labels = data.encoding.embed(backbone, samples.test).cpu().numpy(), samples.labels[samples.test]
+    if linear:
+        bank = data.encoding.embed(backbone, samples.bank).cpu().numpy()
+        scores["linear probe"] = data.encoding.ranks.once(
+            lambda: linear_probe(bank, samples.labels[samples.bank], test, labels)
+        )
+    if cluster:
+        scores.update(data.encoding.ranks.once(lambda: clustering(test, labels)))
+    return scores

@@ -1,0 +1,110 @@
+"""Runs gathered into groups that differ in nothing but the seed."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+from typing import Any
+
+from ucl_dist.errors import UserError
+from ucl_dist.reporting.published import Published, published_for
+from ucl_dist.runs import FORMAT, Identity, Run, benchmark_name, differences, identity_hash, method_name
+from ucl_dist.storage import read_json
+
+log = logging.getLogger(__name__)
+
+# Groups stand side by side only if they agree on these: the data, the scoring, and the size of the job.
+SETTING = (
+    *("data", "eval.", "scored on", "model.backbone", "model.stem", "model.width", "model.blocks"),
+    *("stream.mode", "stream.order", "stream.per_task", "stream.blur", "stream.short", "stream.shuffle"),
+)
+
+
+@dataclass
+class Group:
+    identity: Identity  # without the seed
+    benchmark: str = ""
+    method: str = ""
+    protocol: str = ""
+    scores: list[dict[str, Any]] = field(default_factory=list)  # the protocol's, for each finished seed
+    seeds: list[int] = field(default_factory=list)
+    unfinished: int = 0
+    published: Published | None = None
+
+    def spread(self, key: str) -> tuple[float | None, float | None]:
+        """The mean and the sample deviation over seeds, or None where undefined."""
+        values = [scores.get(key) for scores in self.scores]
+        defined = [value for value in values if value is not None]
+        if not defined or len(defined) < len(values):
+            return None, None
+        return fmean(defined), stdev(defined) if len(defined) > 1 else None
+
+
+def compare(runs: Sequence[Run], protocol: str | None = None, on: str | None = None) -> list[Group]:
+    """With `on`, the scores are those that `ucl-dist eval --on` left for each run's last encoder."""
+    groups: dict[str, Group] = {}
+    entries = [(run, *entry) for run in runs for entry in _scored(run, on)]
+    for run, identity, results in sorted(entries, key=lambda entry: entry[2] is None):
+        seed = identity.pop("seed")
+        group = groups.setdefault(identity_hash(identity), Group(identity))
+        if seed in group.seeds:
+            log.warning("Left out %s: another folder holds the same run.", run.path)
+            continue
+        group.seeds.append(seed)
+        if results is None:
+            group.unfinished += 1
+            continue
+        name = protocol or results["headline"]
+        if knn := results["knn"][name]:
+            group.protocol = f"{name} kNN, k={knn['k']}, T={knn['temperature']}, {results['split']}"
+            group.scores.append(knn)
+            group.published = None if on else published_for(identity, results, name)
+        else:
+            group.protocol = f"{name} is undefined"
+    if not groups:
+        raise UserError(
+            f"No run here has been scored with `ucl-dist eval --on {on}`." if on else "There are no runs here."
+        )
+    _name([*groups.values()])
+    return sorted(groups.values(), key=lambda group: (group.benchmark, group.method))
+
+
+def _scored(run: Run, on: str | None) -> Iterator[tuple[Identity, dict[str, Any] | None]]:
+    if on is None:
+        yield run.identity(), run.results() if run.finished else None
+        return
+    found = [read_json(path, FORMAT) for path in sorted((run.path / "evaluations").glob("*.json"))]
+    for results in {str(one["settings"]): one for one in found if one["on"] == on and one["last"]}.values():
+        settings = {f"scored on {key}": value for key, value in results["settings"].items()}
+        yield {**run.identity(), **settings, "scored on": on}, results
+
+
+def _name(groups: list[Group]) -> None:
+    """Names, with whichever keys tell apart the groups that would share one."""
+
+    def tell_apart(base: Callable[[Group], Any], counts: Callable[[str], bool]) -> dict[int, str]:
+        families = defaultdict(list)
+        for group in groups:
+            families[base(group)].append(group)
+        suffixes = {}
+        for family in families.values():
+            keys = {key for other in family for key in differences(family[0].identity, other.identity) if counts(key)}
+            for group in family:
+                words = [f"{key}={_short(key, group.identity.get(key))}" for key in sorted(keys)]
+                suffixes[id(group)] = f" ({', '.join(words)})" if words else ""
+        return suffixes
+
+    suffixes = tell_apart(lambda group: benchmark_name(group.identity), lambda key: key.startswith(SETTING))
+    for group in groups:
+        target = f" to {group.identity['scored on']}" if "scored on" in group.identity else ""
+        group.benchmark = benchmark_name(group.identity) + target + suffixes[id(group)]
+    suffixes = tell_apart(lambda group: (group.benchmark, method_name(group.identity)), lambda key: True)
+    for group in groups:
+        group.method = method_name(group.identity) + suffixes[id(group)]
+
+
+def _short(key: str, value: Any) -> str:
+    if key.endswith("fingerprint"):
+        return str(value)[:8]
+    return "+".join(source[:8] for source in value) if key == "plug-in source" else str(value)
