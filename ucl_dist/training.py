@@ -5,7 +5,6 @@ import platform
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
 
 import torch
 
@@ -24,11 +23,12 @@ from ucl_dist.engine.trainer import Trainer
 from ucl_dist.errors import RunError, UserError
 from ucl_dist.evaluation.protocols import has_columns, knn_results
 from ucl_dist.registry import Registry
-from ucl_dist.reporting.console import printable, progress
+from ucl_dist.reporting.console import printable
+from ucl_dist.reporting.monitor import Monitor
 from ucl_dist.reporting.provenance import provenance
-from ucl_dist.reporting.summary import evaluation_line, headline, show_results
-from ucl_dist.reporting.trackers import Trackers, check_trackers
-from ucl_dist.runs import FORMAT, Identity, Run, identify
+from ucl_dist.reporting.summary import headline, show_results
+from ucl_dist.reporting.trackers import check_trackers
+from ucl_dist.runs import FORMAT, Run, identify
 from ucl_dist.storage import locked, write_json
 
 log = logging.getLogger(__name__)
@@ -68,12 +68,12 @@ def train(config: Config) -> Run:
                 prepared.loader,
             )
             with _failure_noted(run, trainer):
-                loop = Loop(trainer, stream, samples, run)
-                if not _follow(loop, identity):
-                    log.info(
-                        "Saved at step %d. Repeat the command without train.stop_after to go on.",
-                        loop.position.steps,
-                    )
+                monitor = Monitor(config, stream.ticks)
+                loop = Loop(trainer, stream, samples, run, monitor.step, monitor.evaluation)
+                with monitor.watching(loop, identity):
+                    ended = loop.train()
+                if not ended:
+                    log.info("Saved at step %d. To go on, repeat without train.stop_after.", loop.position.steps)
                     return run
                 ranks.once(lambda: _finish(loop, prepared))
     if ranks.is_main:
@@ -89,9 +89,7 @@ def build_trainer(config: Config, prepared: Prepared, samples: Samples, stream: 
             "A network with a column for each task is scored within tasks, which needs two classes in each."
         )
     if getattr(config.strategies.get("replay"), "memory_only", False) and stream.images < config.memory.capacity:
-        raise UserError(
-            f"Steps begin once the memory is full, and the stream has only {stream.images} images. Lower memory.capacity."
-        )
+        raise UserError(f"Steps begin once the memory is full, and {stream.images} images never fill memory.capacity.")
     work = stream.images * config.stream.repeats * config.views.count * config.data.size**2
     repays = (
         ranks.device.type == "cuda" and ranks.size == 1 and not has_columns(learner.backbone) and work > COMPILE_FROM
@@ -99,36 +97,6 @@ def build_trainer(config: Config, prepared: Prepared, samples: Samples, stream: 
     compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
     pixels = Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())
     return Trainer(learner, Encoding(config, pixels, ranks), samples.labels, compiled)
-
-
-def _follow(loop: Loop, identity: Identity) -> bool:
-    """Run the loop, with its display and its trackers."""
-    config, position, ticks = loop.config, loop.position, loop.stream.ticks
-    if position.steps:
-        log.info("Resuming at step %d.", position.steps)
-    names = config.train.trackers if loop.ranks.is_main else ()
-    with (
-        closing(Trackers(names, loop.run, identity, position.steps)) as trackers,
-        progress("Training", ticks, position.ticks) as advance,
-    ):
-        shown, speed = position.ticks, 0.0
-
-        def on_step(line: dict[str, Any]) -> None:
-            nonlocal shown, speed
-            done, now = round(line["progress"] * ticks), line["crops"] / max(line["seconds"], 1e-6)
-            speed = 2 / (1.8 / speed + 0.2 / now) if speed else now
-            advance(done - shown, f"task {line['task']}  loss {line['loss']:.4g}  {speed:,.0f} crops/s")
-            shown = done
-            trackers.step(line)
-
-        def on_score(evaluation: dict[str, Any]) -> None:
-            log.info(
-                "%s",
-                evaluation_line(evaluation, position.evaluations[0], config.eval.headline, config.eval.k),
-            )
-            trackers.evaluation(evaluation)
-
-        return loop.train(on_step, on_score)
 
 
 def _finish(loop: Loop, prepared: Prepared) -> None:

@@ -34,10 +34,17 @@ class Position:
         return sum(evaluation["row"] is not None for evaluation in self.evaluations)
 
 
+Listener = Callable[[dict[str, Any]], None]
+
+
 class Loop:
-    def __init__(self, trainer: Trainer, stream: Stream, samples: Samples, run: Run) -> None:
+    """Starts from the run's newest checkpoint. Listeners get each line of the log, and each evaluation."""
+
+    def __init__(
+        self, trainer: Trainer, stream: Stream, samples: Samples, run: Run, on_step: Listener, on_score: Listener
+    ) -> None:
         self.trainer, self.stream, self.samples, self.run = trainer, stream, samples, run
-        self.config, self.ranks = trainer.learner.config, trainer.ranks
+        self.config, self.ranks, self._on_score = trainer.learner.config, trainer.ranks, on_score
         self.position, self._signals = Position(), Signals()
         self._checkpoints = checkpoints.Checkpoints(run.path / "checkpoints")
         if stored := self.ranks.once(self._checkpoints.newest):
@@ -47,39 +54,35 @@ class Loop:
                 for task in range(stream.at(self.position.ticks - 1).task + 1):
                     trainer.start_task(task)
             trainer.load_state_dict(tensors)
+        self._journal = Journal(
+            run.path / "metrics.jsonl" if self.ranks.is_main else None, self.position.steps, on_step
+        )
         self._saved = self.position.ticks, len(self.position.evaluations)
         self._saved_at = time.monotonic()
 
-    def train(self, on_step: Callable[[dict[str, Any]], None], on_score: Callable[[dict[str, Any]], None]) -> bool:
+    def train(self) -> bool:
         """Go on to the stream's end, which returns True, or to `train.stop_after`."""
         position, stop_after = self.position, self.config.train.stop_after
-        self._journal = Journal(
-            self.run.path / "metrics.jsonl" if self.ranks.is_main else None, position.steps, on_step
-        )
-        self._saved_at = time.monotonic()
         with self._signals:
             try:
                 while True:
-                    self._evaluate_what_is_due(on_score)
-                    if position.ticks == self.stream.ticks or (stop_after is not None and position.steps >= stop_after):
+                    self._evaluate_what_is_due()
+                    ended = position.ticks == self.stream.ticks
+                    if ended or (stop_after is not None and position.steps >= stop_after):
                         self._save()
-                        return position.ticks == self.stream.ticks
+                        return ended
                     self._poll()
-                    self._advance()
+                    self.advance()
             except Exception:
                 self._journal.flush()  # a loss that was not finite is the cause of whatever followed it
                 raise
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """One tick of the stream."""
         stream, position = self.stream, self.position
         tick = stream.at(position.ticks)
         upcoming = stream.at(min(position.ticks + self.config.stream.repeats, stream.ticks - 1)).ids
-        done, total = tick.progress
-        if self.config.knows_tasks and done == 0:
-            self.trainer.start_task(tick.task)
         self.trainer.step(tick, upcoming, partial(self._record, tick))
-        if self.config.knows_tasks and done == total - 1:
-            self.trainer.end_task(tick.task)
         position.ticks += 1
 
     def _record(self, tick: Tick, outcome: Outcome) -> None:
@@ -90,17 +93,17 @@ class Loop:
         line["progress"] = (position.ticks + 1) / self.stream.ticks
         self._journal.add({**line, "overflowed": True} if outcome.overflowed else line, outcome)
 
-    def _evaluate_what_is_due(self, on_score: Callable[[dict[str, Any]], None]) -> None:
+    def _evaluate_what_is_due(self) -> None:
         position, every = self.position, self.config.eval.every_steps
         if not position.evaluations:
             self._keep_encoder("untrained")
-            on_score(self._evaluate(row=None, seen=0))
+            self._on_score(self._evaluate(row=None, seen=0))
         while (row := position.rows) < self.stream.rows_due(position.ticks):
             self._keep_encoder(f"task-{row:03d}")
-            on_score(self._evaluate(row, seen=row + 1))
+            self._on_score(self._evaluate(row, seen=row + 1))
             self._save()
         if every and position.steps % every == 0 and position.steps > position.evaluations[-1]["step"]:
-            on_score(self._evaluate(row=None, seen=self.stream.at(position.ticks - 1).task + 1))
+            self._on_score(self._evaluate(row=None, seen=self.stream.at(position.ticks - 1).task + 1))
 
     def _evaluate(self, row: int | None, seen: int) -> dict[str, Any]:
         self._journal.flush()

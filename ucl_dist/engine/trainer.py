@@ -60,7 +60,7 @@ class Trainer:
         place(learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser = Optimiser(learner.config.optimizer, learner)
         self._scaler = self.ranks.accelerator.scaler
-        self._compiled = torch.compile(learner.backbone, dynamic=False) if compiled else None
+        self.compiled = torch.compile(learner.backbone, dynamic=False) if compiled else None
         self._last_gradient: Tensor | None = None
         self._prepared: list[int] = []
         self._model: nn.Module | None = None
@@ -70,14 +70,11 @@ class Trainer:
         place(self.learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser.follow()
 
-    def end_task(self, task: int) -> None:
-        with torch.no_grad():
-            for hooks in self.learner.hooks:
-                hooks.end_task(self.learner, task)
-
     def step(self, tick: Tick, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
         """`record` hears of the step before the update, and not at all if the plan is left empty."""
-        step, hooks = Step(self, tick), self.learner.hooks
+        step, hooks, (done, total) = Step(self, tick), self.learner.hooks, tick.progress
+        if step.task is not None and done == 0:
+            self.start_task(step.task)
         seed_torch(self.learner.config.seed, "step", tick.batch, tick.repeat)  # for dropout in a plug-in's head
         if step.repeat == 0:
             self.memory.arrive(step.arrivals, step.task)
@@ -98,6 +95,10 @@ class Trainer:
             self.memory.observe(step.crops["main"].ids, step.embeddings)
         if step.last_repeat:
             self.memory.settle(step)
+        if step.task is not None and done == total - 1:
+            with torch.no_grad():
+                for hook in hooks:
+                    hook.end_task(self.learner, step.task)
 
     def _backward(self, step: Step, tick: Tick) -> Outcome:
         terms: dict[str, Tensor] = {}
@@ -106,7 +107,7 @@ class Trainer:
 
         def loss() -> Tensor:
             with self.ranks.autocast(False):
-                step.forward(track=True, call=self._compiled if usual else None)
+                step.forward(track=True, call=self.compiled if usual else None)
                 for hook in self.learner.hooks:
                     for name, term in hook.loss(step).items():
                         if f"loss.{name}" in terms or term.ndim:

@@ -30,8 +30,12 @@ def write_report(run: Run, results: figures.Results) -> None:
     title = f"{method_name(identity)} on {benchmark_name(identity)}, seed {identity['seed']}"
     scores = [[name, *(percent(knn[key]) for key in SCORES)] for name, knn in results["knn"].items() if knn]
     starts = [
-        [start["time"], f"{start['processes']} x {start['device']}", start["commit"] or "unknown"]
-        + [", ".join(f"{name} {version}" for name, version in start["versions"].items())]
+        [
+            start["time"],
+            f"{start['processes']} x {start['device']}",
+            start["commit"] or "unknown",
+            ", ".join(f"{name} {version}" for name, version in start["versions"].items()),
+        ]
         for start in record["starts"]
     ]
     images = results["images"]

@@ -1,0 +1,180 @@
+"""The launcher against a real Slurm."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.test_cli import failing_plugin, wait_until
+from tests.tiny import CHECKOUT, Tiny, assert_same_run, environment, losses
+from ucl_dist.cli import main
+from ucl_dist.runs import Run, find_runs
+
+pytestmark = pytest.mark.xdist_group("slurm")
+CPU_JOB = ("--gpus-per-node", "0", "--cpus-per-task", "1")
+NAMESPACES = ("--pid", "--net", "--mount", "--uts", "--ipc")
+
+
+class Cluster:
+    def __init__(self, pid):
+        self.pid = pid
+
+    def start(self, *line, **variables):
+        enter = ["nsenter", f"--target={self.pid}", *NAMESPACES, "env", "-C", Path.cwd()]
+        variables = {**environment(), "SLURM_CONF": "/run/slurm-test/slurm.conf", **variables}
+        return subprocess.Popen(
+            [*enter, *map(str, line)], env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def run(self, *line, status=0, **variables):
+        process = self.start(*line, **variables)
+        output = process.communicate()[0]
+        assert process.returncode == status, output
+        return output
+
+    def launch(self, *words, **options):
+        return self.run(sys.executable, CHECKOUT / "launch" / "slurm.py", *words, **options)
+
+    def ucl_dist(self, *words):
+        return self.run(sys.executable, "-m", "ucl_dist", *words)
+
+    def wait(self):
+        wait_until(lambda: not self.run("squeue", "--noheader").strip(), 400)
+
+
+@pytest.fixture(scope="module")
+def started_cluster():
+    if missing := [name for name in ("slurmctld", "slurmd", "munged", "ip", "nsenter") if not shutil.which(name)]:
+        pytest.skip(f"needs Slurm: {missing[0]} is not installed")
+    unshare = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
+    if os.geteuid() or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs root and namespaces, to start a Slurm of its own")
+    script = Path(__file__).with_name("cluster.sh")
+    with subprocess.Popen(
+        [*unshare, "bash", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as outer:
+        assert outer.stdout.readline() == "ready\n"
+        yield Cluster(psutil.Process(outer.pid).children()[0].pid)
+
+
+@pytest.fixture
+def cluster(started_cluster):
+    yield started_cluster
+    started_cluster.run("scancel", "--user=root")
+
+
+def submitted(output):
+    return re.findall(r"Submitted job (\S+)", output)
+
+
+def test_four_nodes_build_their_shards_and_agree_with_one_process(cluster, real, without_reports):
+    words = [
+        "--config",
+        "imagenet100_seq",
+        "--config",
+        "debug",
+        f"data.root={real('imagenet100')}",
+        "train.precision=fp64",
+    ]
+    words += ["stream.per_task=8", "stream.repeats=1"]
+    output = cluster.launch("--nodes", 4, *CPU_JOB, "--wait", *words)
+    build, job = submitted(output)
+    assert f"To cancel: scancel {job}" in output
+    assert "After task 9" in output
+    assert re.search(
+        r"Building shards|Checking images", next(Path("runs/slurm").glob(f"*/{build}_0_log.out")).read_text()
+    )
+    assert not re.search(r"Building shards|Checking images", output)
+    [spread] = find_runs([Path("runs")])
+    assert spread.results()["world_size"] == 4
+    assert main(["train", *words, "run_dir=local", "train.device=cpu"]) == 0
+    assert_same_run(spread, Run(Path("local")), exact=False)
+
+
+def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_ends_it(cluster, tiny):
+    hold = "while os.path.exists('hold') and step.repeat == 1: __import__('time').sleep(0.5); break"
+    words = [*failing_plugin(tiny.folder, hold), "train.precision=fp64", "stream.repeats=2", "stream.epochs=12"]
+    unbroken, run = tiny.train(*words, name="unbroken"), Run(tiny.folder / "run")
+    Path("hold").touch()  # which slows the second task down
+    shutil.copytree(CHECKOUT / "ucl_dist", "ucl_dist")
+    line = ["--nodes", 2, *CPU_JOB, *tiny.arguments(*words)]
+    [job] = submitted(cluster.ucl_dist("submit", *line))
+    assert f"Already in the queue as job {job}" in cluster.launch(*line)
+    plugin = Path("failing.py").read_text()
+    for edited in ("failing.py", "ucl_dist/training.py"):
+        Path(edited).write_text("raise SystemExit('edited after submitting')")
+
+    def train_on(starts):
+        wait_until(lambda: run.exists and len(run.record()["starts"]) == starts)
+        steps = max(72, len(run.metrics()))
+        wait_until(lambda: len(run.metrics()) > steps)
+
+    # First the warning that comes before a time limit, then a real preemption, which sends only SIGTERM.
+    train_on(starts=1)
+    cluster.run("scancel", "--signal=USR2", job)
+    train_on(starts=2)
+    cluster.run("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--wrap=true")
+    train_on(starts=3)
+    cluster.run("scancel", job)
+    cluster.wait()
+    log = next(Path("runs/slurm").glob(f"*/{job}_0_log.out")).read_text()
+    assert log.count("requeueing") == 1
+    assert log.count("Stopped by SIGTERM and saved") == 2
+    assert run.state == "stopped"
+    assert 72 < len(run.metrics()) < 144
+
+    shutil.rmtree("ucl_dist")
+    Path("hold").unlink()
+    Path("failing.py").write_text(plugin)
+    cluster.launch("--wait", *line)
+    assert losses(run) == pytest.approx(losses(unbroken), rel=1e-5)
+    assert run.results()["knn"] == unbroken.results()["knn"]
+
+
+def test_a_sweep_shares_one_build_and_a_node_and_keeps_names_as_text(cluster, tiny, monkeypatch):
+    odd = tiny.folder / 'it\'s a "b" $(touch ran) `touch ran` #x'
+    odd.mkdir()
+    monkeypatch.chdir(odd)
+    line = [*CPU_JOB, "--sbatch", "comment=a 'b' $(touch ran)", "--sbatch", "nodelist=n1", "--setup", "touch set-up"]
+    line += Tiny(shutil.copytree(tiny.root, odd / "images"), odd).arguments(name=None)
+    output = cluster.launch(*line, "--wait", "--seeds", 0, 1)
+    build, *array = submitted(output)
+    assert array == [f"{int(build) + 1}_0", f"{int(build) + 1}_1"]
+    assert "Comment=a 'b' $(touch ran)" in cluster.run("scontrol", "show", "job", array[0])
+    assert [run.state for run in find_runs([Path("runs")])] == ["finished"] * 2
+    assert Path("set-up").exists()
+    assert not list(tiny.folder.rglob("ran"))
+
+    again = cluster.launch(*line, "--sbatch", "hold", "--seeds", 0, 1, 2)
+    assert (again.count("Finished: "), len(submitted(again))) == (2, 1)
+    shown = cluster.ucl_dist("status")
+    assert (shown.count("finished"), len(re.findall(r"seed=2 +queued", shown))) == (2, 1)
+
+
+def test_a_rank_that_raises_ends_the_job_with_its_error(cluster, tiny):
+    words = failing_plugin(tiny.folder, "raise ValueError('my bug')")
+    tiny.train(*words, "train.stop_after=0")
+    output = cluster.launch("--nodes", 2, *CPU_JOB, "--wait", *tiny.arguments(*words), status=1)
+    assert "Rank 1: ValueError('my bug')" in output
+    assert "my bug" in (tiny.folder / "run" / "error.txt").read_text()
+
+
+def test_a_failed_build_fails_the_run_that_waits_for_it(cluster, tiny):
+    broken = Tiny(shutil.copytree(tiny.root, tiny.folder / "images"), tiny.folder)
+    (broken.root / "train" / "a" / "0.png").write_bytes(b"")
+    assert "a/0.png: empty" in cluster.launch(*CPU_JOB, "--wait", *broken.arguments(), status=2)
+    assert not cluster.run("squeue", "--noheader")
+
+
+def test_slurms_refusal_is_passed_on(cluster, tiny):
+    assert "nvalid partition" in cluster.launch("--partition", "nope", *CPU_JOB, *tiny.arguments(), status=2)
+
+
+def test_a_bare_srun_is_one_run(cluster, tiny):
+    cluster.run("srun", "--nodes=2", sys.executable, "-m", "ucl_dist", "train", *tiny.arguments("stream.repeats=1"))
+    assert Run(tiny.folder / "run").results()["world_size"] == 2

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from torch import nn
+
+from ucl_dist.config.schema import Optimizer
+from ucl_dist.engine.optimiser import Optimiser, learning_rate
+
+LARS = Optimizer(name="lars", lr=0.01, eta=0.005, weight_decay=1e-4, momentum=0.9)
+
+
+def test_lars_gives_the_known_weights():
+    model = nn.ParameterList([torch.tensor([[1.0, -2.0], [0.5, 3.0]], dtype=torch.float64)])
+    optimiser = Optimiser(LARS, model)
+    gradients = [[[40.0, 10.0], [-20.0, 5.0]], [[0.1, 0.2], [-0.3, 0.05]]]
+    weights = [
+        [[0.9836222027707275, -2.004094357182439], [0.5081888576702456, 2.9979526576312177]],
+        [[0.9678812016421795, -2.009777274552277], [0.5185583213846089, 2.995607051546656]],
+    ]
+    for gradient, weight in zip(gradients, weights, strict=True):
+        model[0].grad = torch.tensor(gradient, dtype=torch.float64)
+        optimiser.step(0.01)
+        torch.testing.assert_close(model[0].data, torch.tensor(weight, dtype=torch.float64), rtol=1e-12, atol=0)
+
+
+def test_lars_neither_scales_nor_decays_vectors_and_zero_norms():
+    model = nn.ParameterList([torch.ones(2), torch.zeros(2, 2), torch.ones(2, 2)])
+    for parameter, gradient in zip(model, (100.0, 100.0, 0.0), strict=True):
+        parameter.grad = torch.full_like(parameter, gradient)
+    Optimiser(LARS, model).step(0.01)
+    assert [parameter.unique().tolist() for parameter in model] == [[0.0], [-1.0], [1.0]]
+
+
+def test_the_rate_warms_up_then_follows_a_cosine():
+    spec = Optimizer(lr=1, schedule="cosine", warmup=0.2)
+    rates = [learning_rate(spec, done, 10) for done in range(10)]
+    assert rates[:3] == [0.5, 1, 1]
+    assert rates[6] == pytest.approx(0.5)
+    assert 0 < rates[9] < 0.04
+
+
+def test_offline_schedules_restart_with_each_task(tiny):
+    rates = [line["lr"] for line in tiny.train("folder_split", "optimizer.schedule=cosine").metrics()]
+    assert rates[:6] == rates[6:12] == rates[12:] == sorted(rates[:6], reverse=True)
+    assert rates[5] < rates[0]

@@ -1,0 +1,139 @@
+import re
+from collections import Counter
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.tiny import losses
+from ucl_dist.engine.footprint import bytes_per_crop, out_of_memory
+from ucl_dist.errors import UserError
+
+
+def forward_rows(run):
+    rows = []
+    run.learner.backbone.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0]))
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("method", "crops"), [(("mcc",), 40), (("folder_split", "der"), 15), (("folder_split", "replay"), 20)], ids=str
+)
+def test_stream_and_replay_go_through_one_channels_last_pass(tiny, method, crops):
+    with tiny.trainer(*method) as run:
+        run.run(3)
+        passes = forward_rows(run)
+        run.run()
+        assert [len(rows) for rows in passes] == [crops] == [run.outcomes[-1].crops]
+        assert passes[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_rehearsal_repeats_a_batch_with_fresh_views_and_fresh_draws(tiny):
+    with tiny.trainer("stream.repeats=3") as run:
+        run.run(12)
+        passes = forward_rows(run)
+        run.run(3)
+    steps = run.steps[-3:]
+    assert len({tuple(step.crops["main"].ids[:5]) for step in steps}) == 1
+    assert len({tuple(step.crops["main"].ids[5:]) for step in steps}) == 3
+    assert not any(set(step.crops["main"].ids[5:]) & set(step.arrivals) for step in steps)
+    assert len(torch.cat(passes).flatten(1).unique(dim=0)) == 3 * 40
+    assert len(run.steps[0].crops["main"].ids) == 5
+
+
+def test_the_steps_are_the_plans_whatever_the_memory(tiny):
+    for capacity in (2, 1000):
+        results = tiny.train(f"memory.capacity={capacity}", name=str(capacity)).results()
+        assert results["steps"] == 9 * 2
+
+
+def test_bf16_runs_the_backbone_low_and_the_loss_in_fp32(tiny):
+    with tiny.trainer("train.precision=bf16") as run:
+        seen = []
+        run.learner.backbone.layer1.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+        step = run.run(3)
+        assert set(seen) == {torch.bfloat16}
+        assert step.embeddings.dtype == run.outcomes[-1].values["loss.tcr"].dtype == torch.float32
+    assert float(run.outcomes[0].values["loss"]) == pytest.approx(losses(tiny.train())[0], rel=0.1)
+
+
+def test_fp16_on_a_cpu_is_refused(tiny):
+    with pytest.raises(UserError, match="needs a GPU"):
+        tiny.train("train.precision=fp16")
+
+
+def test_accelerates_variables_do_not_scale_the_gradient(tiny, monkeypatch):
+    plain = losses(tiny.train("folder_split"))
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert losses(tiny.train("folder_split", name="other")) == plain
+
+
+def test_the_gradient_cosine_is_that_of_consecutive_steps(tiny):
+    with tiny.trainer("train.gradient_cosine=true") as run:
+        seen = []
+        run.learner.objective.adjust_gradients = lambda step: seen.append(
+            torch.cat([p.grad.flatten() for p in step.learner.backbone.parameters()])
+        )
+        run.run(2)
+    assert "gradient_cosine" not in run.outcomes[0].values
+    torch.testing.assert_close(run.outcomes[1].values["gradient_cosine"], torch.cosine_similarity(*seen, dim=0))
+
+
+@pytest.mark.parametrize("method", [("mcc",), ("folder_split", "lump", "cassle")], ids=" ".join)
+def test_the_backbone_compiles_to_one_graph_for_all_steps_and_tasks(tiny, method):
+    graphs, compile_ = [], torch.compile
+    torch.compiler.reset()
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    with patch(
+        "torch.compile", lambda module, **options: compile_(module, backend=count, fullgraph=True, dynamic=False)
+    ):
+        compiled = tiny.train(*method, "train.compile=true")
+    assert len(graphs) == 1
+    np.testing.assert_allclose(losses(compiled), losses(tiny.train(*method, name="eager")), rtol=1e-5)
+
+
+def collectives_of_a_step(tiny):
+    with tiny.trainer("memory.policy=reservoir", "model.bn_views=2") as run:
+        run.run(4)
+        calls, originals = Counter(), {name: getattr(dist, name) for name in ("all_reduce", "all_gather", "broadcast")}
+
+        def counted(name):
+            return lambda *arguments, **options: (calls.update([name]), originals[name](*arguments, **options))[1]
+
+        with patch.multiple(dist, **{name: counted(name) for name in originals}):
+            run.run()
+        return dict(calls), sum(isinstance(m, torch.nn.BatchNorm2d) for m in run.learner.backbone.modules())
+
+
+@pytest.mark.xdist_group("pool")
+def test_beside_ddp_a_step_has_one_gather_and_two_reductions_a_layer(tiny, pool):
+    calls, layers = pool(2).run(collectives_of_a_step, tiny)[0]
+    assert calls == {"all_reduce": 2 * layers, "all_gather": 1}
+
+
+def test_micro_batches_hold_the_activations_of_one_group(tiny):
+    def stored_bytes(*keys):
+        kept = []
+        with tiny.trainer("model.bn_views=1", "data.size=32", *keys) as run:
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: (kept.append(x.nbytes), x)[1], lambda x: x):
+                run.run()
+            return sum(kept), bytes_per_crop(run.learner, 4)
+
+    whole, estimate = stored_bytes()
+    assert whole > 20 * estimate
+    assert stored_bytes("train.micro_batch=5")[0] < whole / 4
+
+
+def test_the_advice_on_running_out_of_memory_is_a_config_that_runs(tiny):
+    with tiny.trainer() as run:
+        advice = str(out_of_memory(run.learner, run.trainer.encoding, 40 * bytes_per_crop(run.learner, 4)))
+    keys = re.findall(r"[\w.]+=\d+", advice)
+    assert keys == ["model.bn_views=2", "train.micro_batch=20"]
+    assert tiny.train(*keys).finished

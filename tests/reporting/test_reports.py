@@ -1,0 +1,175 @@
+import base64
+import csv
+import io
+import json
+import re
+import shutil
+import statistics
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from PIL import Image
+
+from tests.images import write_classes
+from tests.tiny import Tiny, losses
+from ucl_dist.cli import main
+from ucl_dist.config import load_config
+from ucl_dist.reporting.comparison import Group
+from ucl_dist.reporting.page import write_report
+from ucl_dist.reporting.published import CHENG, SPLITS, published_for
+from ucl_dist.reporting.tables import FORMATS
+from ucl_dist.runs import experiment
+
+
+def report(capsys, *words):
+    capsys.readouterr()
+    assert main(["report", *map(str, words)]) == 0
+    return capsys.readouterr().out
+
+
+def rows(capsys, *words):
+    return list(csv.DictReader(io.StringIO(report(capsys, *words, "--format", "csv"))))
+
+
+def test_the_page_is_whole_offline_and_names_stay_text(tmp_path):
+    names = ["<script>alert(1)", "$\\frac$", "_a & b", "猫", "e", "f"]
+    run = Tiny(write_classes(tmp_path / "set", names), tmp_path).train("train.gradient_cosine=true", name="<img src=x>")
+    write_report(run, run.results())
+    page = (run.path / "report.html").read_text()
+    titles = [
+        "Accuracy matrix",
+        "Accuracy along the stream",
+        "Loss terms",
+        "Throughput",
+        "Gradient correlation",
+        "Memory",
+        "Collapse",
+    ]
+    assert re.findall(r'<img alt="(.*?)"', page) == titles
+    assert not re.search(r"<script|<img src=x|https?:|<link", page)
+    knn = run.results()["knn"]["all_classes"]
+    assert f"<td>all_classes</td><td>{knn['accuracy']:.2f}</td><td>{knn['untrained']:.2f}</td>" in page
+    assert all(
+        text in page for text in ("k=3", run.identity()["data fingerprint"], "torch 2.", "CPU", "&lt;img src=x&gt;")
+    )
+    memory = ElementTree.fromstring(base64.b64decode(re.findall(r"base64,(.*?)\"", page)[5]))
+    assert set(names) <= set(memory.itertext())
+
+
+@pytest.mark.parametrize(
+    "method", [("folder_split", "pnn"), ("folder_split", "multitask"), ("data.tasks=1",)], ids=" ".join
+)
+def test_the_page_leaves_out_what_a_run_does_not_have(tiny, method):
+    run = tiny.train(*method)
+    write_report(run, run.results())
+    page = (run.path / "report.html").read_text()
+    assert ("Collapse" in page, "Gradient correlation" in page) == ("pnn" not in method, False)
+
+
+def test_seeds_are_averaged_and_nothing_else_is(tiny, capsys):
+    seeds = [tiny.train(f"seed={seed}", name=f"all/{seed}") for seed in range(3)]
+    tiny.train("seed=3", "train.stop_after=2", name="all/unfinished")
+    tiny.train("optimizer.lr=0.02", name="all/faster")
+    tiny.train("eval.k=1", name="all/k")
+    shutil.copytree(seeds[0].path, tiny.folder / "all" / "copy")
+    table = {(row["benchmark"], row["method"]): row for row in rows(capsys, "all", seeds[1].path)}
+    assert list(table) == [
+        ("folder_seq (eval.k=1)", "mcc+replay"),
+        ("folder_seq (eval.k=3)", "mcc+replay (optimizer.lr=0.01)"),
+        ("folder_seq (eval.k=3)", "mcc+replay (optimizer.lr=0.02)"),
+    ]
+    row, scores = list(table.values())[1], [run.results()["knn"]["all_classes"]["accuracy"] for run in seeds]
+    assert (row["seeds"], row["unfinished"], row["published_accuracy"]) == ("3", "1", "")
+    assert [float(row["accuracy"]), float(row["accuracy_std"])] == pytest.approx(
+        [statistics.mean(scores), statistics.stdev(scores)]
+    )
+
+    cell = f"{statistics.mean(scores):.2f} ± {statistics.stdev(scores):.2f}"
+    for format_ in ("table", "markdown", "latex"):
+        text = report(capsys, "all", "--format", format_, "--transfer", "--plots", "plots.pdf").replace(r"$\pm$", "±")
+        assert all(part in text for part in (cell, "3 (+1 unfinished)", "untrained", "kNN, k=3", "forward transfer"))
+    assert len(re.findall(rb"/Type /Page\b", Path("plots.pdf").read_bytes())) == 2
+
+
+def test_transfer_scores_are_tabulated_over_seeds(tiny, capsys):
+    write_classes(Path("other"), "xy")
+    for seed in (0, 1):
+        assert main(["eval", str(tiny.train(f"seed={seed}", name=f"all/{seed}").path), "--on", "other"]) == 0
+    [row] = rows(capsys, "all", "--on", "other")
+    scores = [
+        json.loads(path.read_text())["knn"]["all_classes"]["accuracy"] for path in Path("all").glob("*/evaluations/*")
+    ]
+    assert (row["benchmark"], row["seeds"], float(row["accuracy"])) == (
+        "folder_seq to other",
+        "2",
+        statistics.fmean(scores),
+    )
+
+
+def test_names_stay_text_in_every_format():
+    groups = [Group({}, "=cmd()|x", r"\input{a} & 50% <b>", "p", [{"accuracy": 1.0}])]
+    assert "\n'=cmd()|x," in FORMATS["csv"](groups, False)
+    assert r"\textbackslash{}input\{a\} \& 50\% \textless{}b" in FORMATS["latex"](groups, False)
+    assert r"=cmd()\|x" in FORMATS["markdown"](groups, False)
+    assert r"\<b\>" in FORMATS["markdown"](groups, False)
+
+
+def published(presets, keys=(), stream=50_000, test=10_000, protocol="within_task"):
+    identity = {**experiment(load_config(presets, keys)), "train.precision": "bf16", "data fingerprint": "x"}
+    return published_for(identity, {"images": {"stream": [stream], "test": test}}, protocol)
+
+
+def test_a_published_figure_stands_only_beside_the_papers_full_settings():
+    presets = ["cifar100_split", "barlow", "lump", "atd"]
+    figure = published(presets, ["seed=2"])
+    assert (figure.accuracy, figure.forgetting) == (80.79, 3.21)
+    assert "lambda" in figure.note
+    assert published([*presets, "small"]) is None
+    assert published(presets, ["stream.epochs=199"]) is None
+    assert published(presets, stream=20_000) is None
+    assert published(presets, protocol="all_classes") is None
+
+
+def test_every_row_of_chengs_tables_is_a_command():
+    for name, *figures in map(str.split, CHENG.strip().splitlines()):
+        for benchmark, accuracy in zip(SPLITS, figures[::2], strict=False):
+            test = 5000 if benchmark == "tinyimagenet_split" else 10_000
+            assert published([benchmark, *name.split("+")], test=test).accuracy == float(accuracy)
+
+
+def test_tensorboard_curves_go_on_after_a_resume_without_repeats(tiny):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = tiny.train("train.trackers=[tensorboard]", "train.stop_after=9")
+    max((run.path / "checkpoints").iterdir()).unlink()  # as if it had been killed after step 9
+    tiny.train("train.trackers=[tensorboard]")
+    curves = events.EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [point.step for point in curves.Scalars("loss")] == list(range(1, 19))
+    assert [point.value for point in curves.Scalars("loss")] == pytest.approx(losses(run))
+    assert [point.step for point in curves.Scalars("knn/all_classes")] == [0, 6, 12, 18]
+
+
+def test_a_resumed_run_is_one_wandb_run(tiny, monkeypatch):
+    pytest.importorskip("wandb")
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CONFIG_DIR": ".",
+        "CACHE_DIR": ".",
+        "CONSOLE": "off",
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    tiny.train("train.trackers=[wandb]", "train.stop_after=3")
+    logs = list((tiny.train("train.trackers=[wandb]").path / "wandb").glob("offline-run-*/run-*.wandb"))
+    assert len({path.name for path in logs}) == 1
+    assert b"knn/all_classes" in max(logs).read_bytes()
+
+
+def test_no_tracker_runs_by_default(tiny):
+    assert not {"wandb", "tensorboard"} & {path.name for path in tiny.train().path.iterdir()}
+
+
+def test_preview_draws_without_training(tiny):
+    assert main(["preview", *tiny.arguments("stream.order=blurred"), "--out", "seen.png"]) == 0
+    assert len(Image.open("seen.png").getcolors(10**6)) > 1000
+    assert not (tiny.folder / "run").exists()

@@ -1,0 +1,99 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ucl_dist
+from tests.tiny import losses
+from ucl_dist.errors import UserError
+from ucl_dist.registry import OBJECTIVES, STRATEGIES
+
+REFUSED = {
+    ("supervised", "lump"): "no one label",
+    ("supervised", "cassle"): "self-supervised projector",
+    ("byol", "pnn"): "one backbone",
+    ("scale", "pnn"): "one backbone",
+    **{(name, "gss"): "single images" for name in OBJECTIVES if name not in ("simsiam", "byol", "supervised")},
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_an_objective_and_a_strategy_train_across_tasks_or_are_refused(tiny, objective, strategy):
+    words = ["folder_split", objective, "finetune", strategy, "stream.epochs=1", "data.tasks=2", "stream.per_task=9"]
+    if reason := REFUSED.get((objective, strategy)):
+        with pytest.raises(UserError, match=reason):
+            tiny.config(*words)
+    else:
+        run = tiny.train(*words)
+        assert len(losses(run)) == 4
+        assert np.isfinite(losses(run)).all()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_debug_is_long_enough_for_a_strategy_to_change_the_losses(strategy, without_reports):
+    def run(*presets):
+        config = ucl_dist.load_config(
+            "cifar10_split",
+            *presets,
+            "debug",
+            "data.dataset=generated",
+            "data.tasks=4",
+            "data.loader=direct",
+            "train.device=cpu",
+        )
+        return [line["loss"] for line in ucl_dist.read_metrics(ucl_dist.train(config))]
+
+    assert run(strategy) != run()
+
+
+@pytest.mark.parametrize("policy", ["similarity", "reservoir", "fifo", "psa", "per_task"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_any_memory_policy_goes_with_any_objective(tiny, objective, policy):
+    with tiny.trainer(
+        "folder_split", objective, "replay", f"memory.policy={policy}", "memory.capacity=6", "stream.epochs=1"
+    ) as run:
+        run.run(7)
+        assert len(run.memory) == 6
+        assert len(run.steps[-1].crops["main"].ids) > len(run.steps[-1].arrivals)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        *((["folder_seq", name], "online stream hides them") for name in ("si", "pnn", "cassle", "atd")),
+        (["folder_split", "multitask", "atd"], "joint training has none"),
+        (["folder_split", "lump", "der"], "only mixtures"),
+        (["folder_split", "pnn", "si"], "one backbone"),
+        (["folder_split", "pnn", "der"], "another column"),
+        (["folder_split", "gss", "replay"], "replays already"),
+        (["minred", "lump"], "memory_only"),
+        (["folder_split", "lump", "memory.policy=none"], "needs a memory"),
+        (["folder_split", "memory.policy=fifo"], "no strategy uses"),
+        (["memory.policy=per_task"], "task boundaries"),
+        (["memory.policy=by_strategy"], "fills the memory"),
+        (["views.count=1"], "2 or more views"),
+        (["folder_split", "views.count=4"], "takes 2 views"),
+        (["folder_split", "pnn", "data.tasks=6"], "two classes in each"),
+        (["minred", "memory.capacity=43"], "never fill"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_before_training(tiny, words, reason):
+    with pytest.raises(UserError, match=reason):
+        tiny.train(*words)
+    assert not (tiny.folder / "run" / "run.json").exists()
+
+
+def test_the_order_of_strategies_on_the_command_line_does_not_matter(tiny):
+    one, other = tiny.config("folder_split", "atd", "lump"), tiny.config("folder_split", "lump", "atd")
+    assert list(one.strategies) == list(other.strategies) == ["lump", "atd"]
+
+
+def test_methods_never_see_ranks_and_the_loop_names_no_method():
+    package = Path(ucl_dist.__file__).parent
+    for path in [*package.glob("objectives/*.py"), *package.glob("strategies/*.py")]:
+        assert not re.search(r"torch\.distributed|accelerat|world_size|\branks?\b", path.read_text()), path
+    names = "|".join({*OBJECTIVES, *STRATEGIES} - {"scale", "supervised", "replay"})
+    for name in ("loop", "trainer", "step", "encoding"):
+        assert not re.search(rf"\b({names})\b", (package / "engine" / f"{name}.py").read_text(), re.I), name

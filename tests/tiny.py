@@ -1,0 +1,131 @@
+"""Runs that take a fraction of a second: three tasks of 14 images, in batches that 3 does not divide."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+import ucl_dist
+from ucl_dist import training
+from ucl_dist.data.build import prepare
+from ucl_dist.data.samples import select
+from ucl_dist.data.streams import Stream
+from ucl_dist.engine.checkpoints import Checkpoints
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.runs import Run
+
+CHECKOUT = Path(ucl_dist.__file__).parent.parent
+KEYS = [
+    *("data.tasks=3", "data.size=16", "data.loader=direct", "stream.batch=5", "model.stem=cifar", "model.width=2"),
+    *("eval.k=3", "train.device=cpu"),
+]
+
+
+@dataclass(frozen=True)
+class Tiny:
+    root: Path
+    folder: Path
+
+    def words(self, *words, name="run"):
+        """Presets, then keys. Without a benchmark, it is `folder_seq`."""
+        presets, keys = [w for w in words if "=" not in w], [w for w in words if "=" in w]
+        if not any(preset.startswith("folder_") for preset in presets):
+            presets.insert(0, "folder_seq")
+        places = [f"data.root={self.root}", f"data.shards={self.folder / 'shards'}"]
+        places += [f"run_dir={self.folder / name}"] if name else []
+        return [*presets, "debug"], [*KEYS, *places, *keys]
+
+    def config(self, *words, name="run"):
+        presets, keys = self.words(*words, name=name)
+        return ucl_dist.load_config(*presets, *keys)
+
+    def arguments(self, *words, name="run"):
+        presets, keys = self.words(*words, name=name)
+        return [*(word for preset in presets for word in ("-c", preset)), *keys]
+
+    def train(self, *words, name="run", on=None):
+        """In this process, or `on` a pool."""
+        return Run(on.run(_train, self, words, name)[0] if on else _train(self, words, name))
+
+    @contextmanager
+    def trainer(self, *words):
+        """For stepping by hand."""
+        config = self.config(*words)
+        prepared = prepare(config.data)
+        samples = select(prepared.manifest, config)
+        stream = Stream(config, samples.train)
+        trainer = training.build_trainer(config, prepared, samples, stream, Ranks(config.train))
+        try:
+            yield Stepper(trainer, stream, samples)
+        finally:
+            trainer.encoding.pixels.close()
+
+
+def _train(tiny, words, name):
+    with patch("ucl_dist.reporting.page.write_report"):  # which takes longer than the run, and has its own tests
+        return training.train(tiny.config(*words, name=name)).path
+
+
+class Stepper:
+    def __init__(self, trainer, stream, samples):
+        self.trainer, self.stream, self.samples, self.ticks = trainer, stream, samples, 0
+        self.learner, self.memory, self.outcomes, self.steps = trainer.learner, trainer.memory, [], []
+        # The last hook sees each step when all the others have planned it.
+        last = self.learner.hooks[-1]
+        plan = last.plan
+        last.plan = lambda step: (plan(step), self.steps.append(step))
+
+    def run(self, ticks=1):
+        for _ in range(ticks):
+            tick = self.stream.at(self.ticks)
+            self.trainer.step(tick, tick.ids, self.outcomes.append)
+            self.ticks += 1
+        return self.steps[-1]
+
+    def finish_task(self):
+        return self.run(next(end for end in self.stream.ends if end > self.ticks) - self.ticks)
+
+
+def final_state(run):
+    return {name: tensor.numpy() for name, tensor in Checkpoints(run.path / "checkpoints").newest()[0].items()}
+
+
+def losses(run):
+    return [line["loss"] for line in run.metrics()]
+
+
+def assert_same_run(one, other, exact):
+    """Losses, weights, momentum, memory and scores: bit for bit, or to fp64 rounding."""
+    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-6, "atol": 1e-7}
+    for key in ("step", "task", "lr", "crops"):
+        assert [line[key] for line in one.metrics()] == [line[key] for line in other.metrics()]
+    np.testing.assert_allclose(losses(one), losses(other), **tolerance)
+    first, second = final_state(one), final_state(other)
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], **tolerance, err_msg=name)
+    assert one.results()["knn"] == other.results()["knn"]
+
+
+def command(*words, prefix=(), **options):
+    """`ucl-dist WORDS` in a process of its own."""
+    line = [*prefix, sys.executable, "-m", "ucl_dist", *map(str, words)]
+    return subprocess.run(line, capture_output=True, text=True, env=environment(), **options)
+
+
+def environment():
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))}
+
+
+def own_processes():
+    """A prefix under which a command's signals can reach nothing else, where the machine allows it."""
+    prefix = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    try:
+        return prefix if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0 else []
+    except FileNotFoundError:
+        return []

@@ -1,0 +1,118 @@
+"""Start-up time and memory. Each measurement has a process of its own."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks.timing import race
+from benchmarks.workloads import WORKLOADS
+from ucl_dist.config import load_config
+from ucl_dist.config.schema import Train
+from ucl_dist.data.build import prepare
+from ucl_dist.data.samples import select
+from ucl_dist.data.streams import Stream
+from ucl_dist.engine.loop import Loop
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.evaluation import knn
+from ucl_dist.reporting.console import show_messages
+from ucl_dist.runs import Run
+from ucl_dist.strategies.policies import most_redundant
+from ucl_dist.training import build_trainer
+
+T = TypeVar("T")
+
+
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, get_context("spawn"), show_messages, (False,)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_gib() -> float:
+    """Of this process alone: `ru_maxrss` would count the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 2**20
+
+
+def start_up() -> dict[str, float]:
+    def command(status: int, *words: str) -> Callable[[], None]:
+        def run() -> None:
+            done = subprocess.run([sys.executable, "-m", "ucl_dist", *words], capture_output=True, text=True)
+            if done.returncode != status:
+                raise RuntimeError(done.stderr)
+
+        return run
+
+    return race(
+        {
+            "help": command(0, "--help"),
+            "config_error": command(2, "train", "-c", "cifar10_seq", "stream.bacth=1"),
+            "method_option_error": command(2, "train", "-c", "cifar10_seq", "objective.wieght=1"),
+        },
+        rounds=3,
+    )
+
+
+def large_eviction_gib() -> float:
+    """What taking 100 items from 65,636 adds. Their similarity matrix would be 16 GiB."""
+    features = knn.unit_(torch.randn(65_636, 128))
+    before = peak_gib()
+    most_redundant(features, 100)
+    return peak_gib() - before
+
+
+def large_bank_gib() -> float:
+    """What 1,024 queries add to a bank of 1.28 million x 512."""
+    ranks, bank = Ranks(Train(device="cpu")), knn.Bank(torch.randn(1_281_167, 512), np.arange(1_281_167))
+    before = peak_gib()
+    knn.predict(
+        knn.unit_(torch.randn(1024, 512)),
+        knn.Bank(knn.unit_(bank.features), bank.ids),
+        bank.ids % 1000,
+        50,
+        0.07,
+        ranks,
+    )
+    return peak_gib() - before
+
+
+def over_fifty_tasks(work: Path) -> dict[str, float]:
+    """Growth from the 10th task to the 50th."""
+    root, files = work / "fifty", sorted((work / "files" / "32").iterdir())
+    for i in range(50 * 20):
+        (root / str(i % 50)).mkdir(parents=True, exist_ok=True)
+        (root / str(i % 50) / f"{i}.png").symlink_to(files[i % len(files)])
+    keys = [f"data.root={root}", f"data.shards={work / 'shards-fifty'}", "train.device=cpu", "data.workers=2"]
+    config = load_config(["folder_split", "lump", "cassle", "debug"], keys)
+    prepared, process, usage = prepare(config.data), psutil.Process(), []
+    samples = select(prepared.manifest, config)
+    stream = Stream(config, samples.train)
+    trainer = build_trainer(config, prepared, samples, stream, Ranks(config.train))
+
+    def note(_: object) -> None:
+        usage.append((process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))
+
+    (work / "fifty-run").mkdir()
+    Loop(trainer, stream, samples, Run(work / "fifty-run"), lambda _: None, note).train()
+    return dict(zip(("mib", "threads", "files"), np.subtract(usage[50], usage[10]).tolist(), strict=True))
+
+
+def paper_step(work: Path) -> dict[str, float]:
+    """One step of Seq-ImageNet-100 on the CPU: 4,000 crops at 224 px, in groups of 2 views."""
+    [workload] = [one for one in WORKLOADS if one.name == "mcc_224"]
+    keys = ["stream.batch=200", "model.bn_views=2", "train.micro_batch=400", "train.device=cpu", "train.compile=false"]
+    config = workload.config(work, *keys)
+    prepared, lines = prepare(config.data), list[dict[str, Any]]()
+    samples = select(prepared.manifest, config)
+    stream = Stream(config, samples.train)
+    trainer = build_trainer(config, prepared, samples, stream, Ranks(config.train))
+    (work / "paper-step").mkdir()
+    Loop(trainer, stream, samples, Run(work / "paper-step"), lines.append, lambda _: None).advance()
+    return {"crops": lines[0]["crops"], "seconds": lines[0]["seconds"], "peak_gib": peak_gib()}

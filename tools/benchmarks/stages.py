@@ -1,0 +1,115 @@
+"""Each stage alone, beside what else could do its job."""
+
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from benchmarks.peer import loader
+from benchmarks.timing import DEVICE, GPU, race
+from ucl_dist.config import Config
+from ucl_dist.data import pixels
+from ucl_dist.data.build import cores, prepare
+from ucl_dist.data.decode import decode
+from ucl_dist.data.folders import images_in
+from ucl_dist.data.views import DRAWS, random_recipes, render
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.evaluation import knn
+from ucl_dist.strategies.policies import most_redundant
+
+
+def reading(config: Config) -> dict[str, float]:
+    """Images a second, in random batches of 100 from the first shard, on all cores."""
+    prepared, rng = prepare(config.data), np.random.default_rng(0)
+    entry, files = prepared.manifest.entries[0], images_in(config.data.source / "train")
+    total = len(entry.labels) // 100 * 100
+    resident = pixels.RESIDENT_BYTES if entry.largest <= 32 * 32 else 0
+    # Photographs are decoded anew each time. Small images stay on the device, as they do in a run.
+    with patch.multiple(pixels, RESIDENT_BYTES=resident, CACHE_BYTES=3 * entry.largest * 100):
+        store = pixels.Pixels(prepared, DEVICE, cores())
+
+    def ours() -> None:
+        batches = rng.permutation(total).reshape(-1, 100)
+        for ids, upcoming in zip(batches, [*batches[1:], batches[0][:0]], strict=True):
+            images = store.get(ids)
+            store.prefetch(upcoming)
+            del images
+
+    with closing(store), ThreadPoolExecutor(cores()) as pool:
+        contenders: dict[str, Any] = {
+            "ours": ours,
+            "pillow": lambda: list(pool.map(lambda path: Image.open(path).convert("RGB").size, files[:total])),
+        }
+        if entry.shard:
+            from ffcv import Loader
+            from ffcv.fields.decoders import SimpleRGBImageDecoder
+            from ffcv.loader import OrderOption
+
+            threads, pipelines = torch.get_num_threads(), {"image": [SimpleRGBImageDecoder()], "label": None}
+            stock = Loader(
+                str(prepared.folder / entry.shard.file), 100, cores(), order=OrderOption.RANDOM, pipelines=pipelines
+            )
+            torch.set_num_threads(threads)
+            contenders["ffcv_loader"] = lambda: sum(1 for _ in stock)
+        return {name: total / time for name, time in race(contenders).items()}
+
+
+def viewing(config: Config, files: Path) -> dict[str, float]:
+    """Crops a second from decoded images, on all cores or on the GPU."""
+    views, size, rng = config.views, config.data.size, np.random.default_rng(0)
+    arrays = [decode(Path(path).read_bytes(), 512) for path in images_in(files)][: 200 if GPU or size <= 32 else 10]
+    images = pixels.pack(arrays, DEVICE)[np.arange(len(arrays)).repeat(views.count)]
+    crops, dtype = len(images.layout), torch.bfloat16 if GPU else torch.float32
+    contenders: dict[str, Any] = {
+        "ours": lambda: render(images, random_recipes(rng.random((crops, DRAWS)), images, views), views, size, dtype)
+    }
+    speeds = {name: crops / time for name, time in race(contenders).items()}
+
+    # Its workers run ahead while others are timed, so it is timed alone and for long enough to drain them.
+    batches, chunks = loader(files, config, chunk=2, decoded=True), max(len(arrays) // 2, 10 * cores())
+    lap = race({"torchvision": lambda: [next(batches).float() for _ in range(chunks)]}, rounds=3)
+    speeds["torchvision"] = 2 * chunks * views.count / lap["torchvision"]
+
+    if importlib.util.find_spec("kornia"):
+        import kornia.augmentation as K
+
+        pipeline = torch.nn.Sequential(
+            K.RandomResizedCrop((size, size), views.area, views.ratio, views.interpolation, cropping_mode="resample"),
+            K.RandomHorizontalFlip(views.flip),
+            K.ColorJitter(views.brightness, views.contrast, views.saturation, views.hue, p=views.jitter),
+            K.RandomGrayscale(p=views.grayscale),
+            K.RandomGaussianBlur(2 * views.blur_radius + 1, views.blur_sigma, p=views.blur),
+            K.RandomSolarize(0.0, 0.0, p=views.solarise),
+            K.Normalize(views.mean, views.std),
+        )
+        batch = torch.tensor(np.stack(arrays), device=DEVICE).permute(0, 3, 1, 2) / 255
+        batch = batch.repeat(views.count if size <= 32 else 1, 1, 1, 1)
+        speeds["kornia"] = len(batch) / race({"kornia": lambda: pipeline(batch)}, rounds=3)["kornia"]
+    return speeds
+
+
+def eviction_seconds(width: int) -> float:
+    """To take 100 items from 1,124."""
+    features = F.normalize(torch.randn(1124, width, device=DEVICE))
+    return race({"ours": lambda: most_redundant(features, 100)})["ours"]
+
+
+def neighbours(config: Config) -> dict[str, float]:
+    """Queries a second against a bank of 50,000 x 512, k = 50."""
+    ranks, queries = Ranks(config.train), F.normalize(torch.randn(10_240 if GPU else 1024, 512, device=DEVICE))
+    bank = knn.Bank(F.normalize(torch.randn(50_000, 512, device=DEVICE)), np.arange(50_000))
+    labels = bank.ids % 10
+    laps = race(
+        {
+            "ours": lambda: knn.predict(queries, bank, labels, 50, 0.07, ranks),
+            "bare": lambda: [(chunk @ bank.features.T).topk(50) for chunk in queries.split(1024)],
+        }
+    )
+    return {name: len(queries) / time for name, time in laps.items()}

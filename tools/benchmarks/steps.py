@@ -1,0 +1,90 @@
+"""Whole training steps: ours from the stream, the model's own limit, and the peer."""
+
+import gc
+import importlib.util
+import statistics
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.footprints import peak_gib
+from benchmarks.peer import peer_speeds
+from benchmarks.timing import GPU, ROUNDS, seconds
+from benchmarks.workloads import Workload
+from ucl_dist.config import Config
+from ucl_dist.data import pixels
+from ucl_dist.data.build import prepare
+from ucl_dist.data.samples import select
+from ucl_dist.data.streams import Stream
+from ucl_dist.engine.loop import Loop
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.engine.step import Step
+from ucl_dist.runs import Run
+from ucl_dist.training import build_trainer
+
+
+@contextmanager
+def running(config: Config, ranks: Ranks) -> Iterator[tuple[Loop, list[dict[str, Any]]]]:
+    """The product's own loop, past its warm-up, and the lines that it has logged."""
+    prepared, lines = prepare(config.data), list[dict[str, Any]]()
+    samples = select(prepared.manifest, config)
+    stream = Stream(config, samples.train)
+    # These few photographs would fit on the device, and ImageNet's would not.
+    large = config.data.size > 128
+    with patch.object(pixels, "RESIDENT_BYTES", 0 if large else pixels.RESIDENT_BYTES):
+        trainer = build_trainer(config, prepared, samples, stream, ranks)
+    assert config.run_dir is not None
+    config.run_dir.mkdir(exist_ok=True)
+    with closing(trainer.encoding.pixels):
+        loop = Loop(trainer, stream, samples, Run(config.run_dir), lines.append, lambda _: None)
+        seconds(loop.advance, 3 * config.stream.repeats if GPU else 2 * config.stream.repeats)
+        yield loop, lines
+
+
+def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    with running(config, Ranks(config.train)) as (loop, lines):
+        trainer, crops = loop.trainer, lines[-1]["crops"]
+        # The limit is the same step with its crops made once, and with no memory and no log.
+        step = Step(trainer, loop.stream.at(loop.position.ticks - 1))
+        for hook in trainer.learner.hooks:
+            hook.plan(step)
+
+        def bare() -> None:
+            step.forward(track=True, call=trainer.compiled)
+            torch.stack([*trainer.learner.objective.loss(step).values()]).sum().backward()
+            trainer.optimiser.step(step.lr)
+
+        bare()
+        laps = [(seconds(loop.advance, workload.steps), seconds(bare, workload.steps)) for _ in range(ROUNDS)]
+    result = {"crops": crops, "ours": crops / statistics.median(lap[0] for lap in laps)}
+    result["limit"] = crops / statistics.median(lap[1] for lap in laps)
+    result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
+    return result
+
+
+def measure(workload: Workload, work: Path) -> dict[str, float]:
+    """Crops a second, and peak memory in GiB."""
+    config = workload.config(work)
+    result = _ours_and_limit(config, workload)
+    release()
+    if importlib.util.find_spec("lightly"):
+        crops = int(result["crops"])
+        images = crops // config.views.count
+        # In fp32 the paper's step at 224 px fits no GPU, so the peer takes half of it.
+        images //= 2 if GPU and crops * config.data.size**2 > 10**8 else 1
+        result.update(peer_speeds(config, work / "files" / str(workload.stored), images, max(3, workload.steps // 3)))
+        release()
+    return result
+
+
+def release() -> None:
+    gc.collect()
+    torch.compiler.reset()
+    if GPU:
+        torch.cuda.empty_cache()

@@ -1,0 +1,76 @@
+"""What is measured, and the images that it is measured on."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.timing import GPU
+from ucl_dist.config import Config, load_config
+from ucl_dist.data.decode import decode
+from ucl_dist.data.folders import images_in
+from ucl_dist.data.layouts.generated import textures
+
+DISTINCT = 200  # images; a longer stream links to them again, under ids of their own
+# The stored size of the dataset that each input size stands for: CIFAR, CORe50, ImageNet.
+STORED = {32: ((32, 32), "png"), 128: ((128, 128), "png"), 224: ((500, 375), "jpg")}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    presets: tuple[str, ...]
+    stored: int
+    cpu_batch: int  # the paper's is too slow to repeat on a CPU
+    gpu_steps: int  # in one round
+
+    @property
+    def steps(self) -> int:
+        return self.gpu_steps if GPU else 3
+
+    def config(self, work: Path, *overrides: str) -> Config:
+        keys = ["data.dataset=folder", "data.tasks=1", f"data.root={work / str(self.stored)}"]
+        keys += [f"data.shards={work / f'shards-{self.stored}'}", f"run_dir={work / self.name}"]
+        keys += ["eval.bank_per_class=2", "eval.test_per_class=2", f"train.compile={str(GPU).lower()}"]
+        if not GPU:
+            keys += [f"stream.batch={self.cpu_batch}"]
+        config = load_config(self.presets, [*keys, *overrides])
+        # The memory is full, and evicts, from the second batch on.
+        memory = config.memory.model_copy(update={"capacity": min(config.memory.capacity, 2 * config.stream.batch)})
+        return config.model_copy(update={"memory": memory})
+
+
+WORKLOADS = [
+    Workload("mcc_32", ("cifar10_seq",), 32, cpu_batch=2, gpu_steps=15),
+    Workload("mcc_128", ("core50_seq",), 128, cpu_batch=2, gpu_steps=9),
+    Workload("mcc_224", ("imagenet100_seq",), 224, cpu_batch=2, gpu_steps=6),
+    Workload("simsiam_32", ("cifar10_split",), 32, cpu_batch=32, gpu_steps=60),
+    Workload("simsiam_224", ("imagenet100_split",), 224, cpu_batch=12, gpu_steps=15),
+    Workload("small", ("cifar10_seq", "small"), 32, cpu_batch=100, gpu_steps=30),
+]
+
+
+def lay_out_images(source: Path | None, work: Path) -> None:
+    """Under `work`, a two-class dataset for each stored size, and its distinct files in `files`."""
+    if source:
+        paths = images_in(source)
+        arrays = [decode(Path(path).read_bytes(), 512) for path in paths[:: max(1, len(paths) // DISTINCT)][:DISTINCT]]
+    else:
+        arrays = [image for images in textures("bench", DISTINCT // 8, side=128).values() for image in images]
+
+    def write(stored: int) -> None:
+        (size, suffix), folder = STORED[stored], work / str(stored)
+        files = [work / "files" / str(stored) / f"{i}.{suffix}" for i in range(len(arrays))]
+        files[0].parent.mkdir(parents=True)
+        for array, file in zip(arrays, files, strict=True):
+            Image.fromarray(array).resize(size, Image.Resampling.BICUBIC).save(file, quality=90)
+        count = {32: 5000, 128: 2000, 224: 3000}[stored] if GPU else {32: 2000, 128: 40, 224: 400}[stored]
+        for split, images in (("train", count), ("test", 4)):
+            for i in range(images):
+                link = folder / split / str(i % 2) / f"{i}.{suffix}"
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(files[i % len(files)])
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, STORED))
