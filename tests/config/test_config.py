@@ -30,10 +30,12 @@ def assert_has(config, text):
 def test_online_benchmarks_hold_imais_settings(name):
     assert_has(
         keys(name),
-        """objective.name=mcc objective.weight=200 objective.temperature=0.07 objective.tcr_weight=1 objective.epsilon=0.2
+        """objective.name=mcc objective.weight=200 objective.temperature=0.07 objective.tcr_weight=1
+        objective.epsilon=0.2
         views.count=20 views.area=[0.25,0.25] views.hue=0.2 stream.batch=100 stream.repeats=3 memory.capacity=1024
         memory.policy=similarity memory.momentum=0.5 optimizer.name=lars optimizer.lr=0.01 optimizer.eta=0.005
-        optimizer.weight_decay=0.0001 model.width=64 model.blocks=2 model.bn_views=null data.per_class=null eval.k=50""",
+        optimizer.weight_decay=0.0001 model.width=64 model.blocks=2 model.bn_views=null
+        data.per_class=null eval.k=50""",
     )
 
 

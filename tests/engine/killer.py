@@ -28,10 +28,10 @@ def die_halfway(path, content):
 
 for kill in range(20):
     ready, running = os.pipe()
-    delay = rng.uniform(0, 0.1)
+    delay = rng.uniform(0, 0.08)
     if (child := os.fork()) == 0:
-        train = Loop.train
-        Loop.train = lambda loop, train=train, running=running: os.write(running, b".") and train(loop)
+        advance = Loop.advance
+        Loop.advance = lambda loop, advance=advance, running=running: (advance(loop), os.write(running, b"."))
         if kill % 4 == 3:
             Path.write_bytes = die_halfway
         tiny.train(*sys.argv[3:])

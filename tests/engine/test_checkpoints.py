@@ -49,7 +49,7 @@ def signalling(owner, method, call, number):
 
 
 def test_twenty_kills_lose_only_the_work_since_a_checkpoint(tiny):
-    words = ["stream.repeats=12", "memory.capacity=8"]
+    words = ["stream.repeats=16", "memory.capacity=8"]
     script = [sys.executable, Path(__file__).with_name("killer.py"), tiny.root, tiny.folder]
     line = [*own_processes(), *script, *words, "train.checkpoint_minutes=0"]
     output = subprocess.run(line, env=environment(), capture_output=True, text=True, check=True).stdout
@@ -94,7 +94,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(tiny, pool):
     assert len(stored(Run(tiny.folder / "run"))) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"\1" + b[-8:], lambda b: b""])
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b""])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tiny, damage, messages):
     newest = stored(tiny.train("train.stop_after=9"))[-1]
     newest.write_bytes(damage(newest.read_bytes()))

@@ -18,7 +18,7 @@ GPU = "train.device=cuda"
 
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_a_gpu_gives_the_run_of_a_cpu(tiny, method):
-    words = [*method, "train.precision=fp64", "stream.epochs=1", "optimizer.lr=0.001"]
+    words = [*method, "train.precision=fp64", "stream.epochs=1", "optimizer.lr=0.0001"]
     assert_same_run(tiny.train(*words), tiny.train(*words, GPU, name="gpu"), exact=False)
 
 
@@ -86,7 +86,7 @@ def test_the_host_waits_for_the_device_only_to_evict(tiny, method, expected):
 @pytest.mark.parametrize("keys", [(), ("model.bn_views=2",), ("model.bn_views=2", "train.micro_batch=20")], ids=str)
 def test_compiling_changes_nothing(tiny, keys):
     torch.compiler.reset()
-    words = [GPU, "train.precision=fp64", "optimizer.lr=0.001", *keys]
+    words = [GPU, "train.precision=fp64", "optimizer.lr=0.0001", *keys]
     assert_same_run(tiny.train(*words), tiny.train(*words, "train.compile=true", name="compiled"), exact=False)
 
 

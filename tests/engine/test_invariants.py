@@ -1,4 +1,7 @@
-"""The same experiment on any number of processes, in any number of pieces, however it is interrupted."""
+"""The same experiment on any number of processes, in any number of pieces, however it is interrupted.
+
+A network this narrow doubles a rounding error with every step at the papers' rates, so longer runs use a lower one.
+"""
 
 import numpy as np
 import pytest
@@ -28,7 +31,7 @@ def test_the_methods_here_cover_the_registries(tiny):
 @pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_three_ranks_give_the_run_of_one(tiny, pool, method):
-    words = [*method, "train.precision=fp64", "stream.epochs=1", "optimizer.lr=0.001"]
+    words = [*method, "train.precision=fp64", "stream.epochs=1", "optimizer.lr=0.0001"]
     three = tiny.train(*words, name="three", on=pool(3))
     assert three.results()["world_size"] == 3
     assert_same_run(tiny.train(*words), three, exact=False)
@@ -80,7 +83,7 @@ def test_a_rank_without_rows_takes_part(tiny, pool):
 
 @pytest.mark.xdist_group("pool")
 def test_a_run_stopped_on_two_processes_goes_on_with_three_and_then_one(tiny, pool):
-    words = ["train.precision=fp64", "memory.capacity=8"]
+    words = ["train.precision=fp64", "memory.capacity=8", "optimizer.lr=0.0001"]
     tiny.train(*words, "train.stop_after=5", on=pool(2))
     tiny.train(*words, "train.stop_after=11", on=pool(3))
     moved = tiny.train(*words)

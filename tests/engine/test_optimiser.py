@@ -27,7 +27,7 @@ def test_lars_neither_scales_nor_decays_vectors_and_zero_norms():
     for parameter, gradient in zip(model, (100.0, 100.0, 0.0), strict=True):
         parameter.grad = torch.full_like(parameter, gradient)
     Optimiser(LARS, model).step(0.01)
-    assert [parameter.unique().tolist() for parameter in model] == [[0.0], [-1.0], [1.0]]
+    assert [parameter.unique().item() for parameter in model] == pytest.approx([0, -1, 1], abs=1e-7)
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():

@@ -92,7 +92,7 @@ class Encoding:
         """
         outputs = []
         for one, pixels in zip(batch.layout.passes, batch.pixels, strict=True):
-            forward = partial(self._pass, one, network, call or network, iter([track]))
+            forward = partial(self._pass, one, network, network if call is None else call, iter([track]))
             # Of several passes, each is run again for its backward pass, so one holds activations at a time.
             replayed = len(batch.pixels) > 1 and torch.is_grad_enabled()
             output = checkpoint(forward, pixels, use_reentrant=False) if replayed else forward(pixels)

@@ -190,7 +190,7 @@ class Trainer:
         self.memory.load_state_dict(part("memory/"), self.ranks.device)
         extras = part("trainer/")
         if "last_gradient" in extras:
-            self._last_gradient = extras["last_gradient"].to(self.ranks.device)
+            self._last_gradient = extras["last_gradient"].to(self.ranks.device, copy=True)
         if self._scaler:
             scale, steps = extras["scaler"].tolist()
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(steps)})

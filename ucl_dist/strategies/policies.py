@@ -78,11 +78,11 @@ def most_redundant(features: Tensor, count: int) -> list[int]:
     heapq.heapify(heap)
     removed: dict[int, None] = {}
     while len(removed) < count:
-        _, row, rank = heapq.heappop(heap)
-        if int(columns[row, rank]) not in removed:
+        _, row, nth = heapq.heappop(heap)
+        if int(columns[row, nth]) not in removed:
             removed[row] = None
         else:
-            heapq.heappush(heap, (-float(values[row, rank + 1]), row, rank + 1))
+            heapq.heappush(heap, (-float(values[row, nth + 1]), row, nth + 1))
     return list(removed)
 
 
