@@ -22,7 +22,7 @@ from ucl_dist.runs import Run
 CHECKOUT = Path(ucl_dist.__file__).parent.parent
 KEYS = [
     *("data.tasks=3", "data.size=16", "data.loader=direct", "stream.batch=5", "model.stem=cifar", "model.width=2"),
-    *("eval.k=3", "train.device=cpu"),
+    *("eval.k=3", "eval.bank_per_class=null", "eval.test_per_class=null", "train.device=cpu"),
 ]
 
 

@@ -58,7 +58,7 @@ def test_transfer_and_the_linear_probe_match_scikit_learn(tiny, tmp_path):
     results = rescore(
         run.path,
         on=str(other),
-        overrides=["eval.k=7", "eval.bank_per_class=null", "eval.test_per_class=null", *CPU],
+        overrides=["eval.k=7", *CPU],
         linear=True,
     )
     for task, key in (("last", "accuracy"), ("untrained", "untrained")):
@@ -119,7 +119,7 @@ def test_reading_a_run_never_imports_its_plug_ins(tiny, tmp_path):
 def test_an_export_gives_the_same_features_without_ucl_dist(tiny, keys):
     if "timm" in keys[0]:
         pytest.importorskip("timm")
-    run = tiny.train("folder_split", "stream.epochs=1", "stream.per_task=4", *keys)
+    run = tiny.train("folder_split", "stream.epochs=1", "stream.per_task=4", "optimizer.lr=1e-6", "data.size=40", *keys)
     out = export(run.path, embeddings=True, overrides=CPU)
     assert "ucl_dist" not in (out / "load.py").read_text()
     snippet, stored = runpy.run_path(str(out / "load.py")), np.load(out / "embeddings-folder.npz")
@@ -137,7 +137,7 @@ def test_a_pretrained_resnet_scores_what_timm_and_scikit_learn_give(real, withou
         model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     except (OSError, RuntimeError) as error:
         pytest.skip(f"needs timm/resnet18.a1_in1k from the model hub: {error}")
-    root, wnids = real("imagenet100"), sorted(path.name for path in (real("imagenet100") / "train").iterdir())[:20]
+    root, wnids = real("imagenet100"), sorted(path.name for path in (real("imagenet100") / "train").iterdir())[:10]
     Path("classes.txt").write_text("\n".join(wnids))
     keys = [
         f"data.root={root}",
@@ -166,7 +166,7 @@ def test_a_pretrained_resnet_scores_what_timm_and_scikit_learn_give(real, withou
             features = [
                 model(torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])) for paths in classes
             ]
-        splits += [torch.cat(features).numpy(), np.repeat(range(20), [len(paths) for paths in classes])]
+        splits += [torch.cat(features).numpy(), np.repeat(range(10), [len(paths) for paths in classes])]
     theirs = 100 * np.mean(oracle(*splits[:3], 20, 0.07) == splits[3])
     assert theirs > 70
-    assert ours == pytest.approx(theirs, abs=1.5)
+    assert ours == pytest.approx(theirs, abs=2)

@@ -93,7 +93,7 @@ def plugin(tmp_path):
 @pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize("keys", [["strategies.pfr.weight=2"], ["objective.name=spread", "model.backbone=two_convs"]])
 def test_the_documented_plug_ins_run_distributed_and_resume(tiny, pool, plugin, keys):
-    words = ["folder_split", "train.precision=fp64", f"plugins=[{plugin}]"]
+    words = ["folder_split", "train.precision=fp64", "optimizer.lr=0.001", f"plugins=[{plugin}]"]
     alone = tiny.train(*words, *keys)
     assert losses(alone) != losses(tiny.train(*words, name="plain"))
     tiny.train(*words, *keys, "train.stop_after=8", name="three", on=pool(3))

@@ -88,7 +88,8 @@ def test_seeds_are_averaged_and_nothing_else_is(tiny, capsys):
     cell = f"{statistics.mean(scores):.2f} ± {statistics.stdev(scores):.2f}"
     for format_ in ("table", "markdown", "latex"):
         text = report(capsys, "all", "--format", format_, "--transfer", "--plots", "plots.pdf").replace(r"$\pm$", "±")
-        assert all(part in text for part in (cell, "3 (+1 unfinished)", "untrained", "kNN, k=3", "forward transfer"))
+        for part in (cell, "3 (+1 unfinished)", "untrained", "kNN, k=3", "forward transfer"):
+            assert part in text
     assert len(re.findall(rb"/Type /Page\b", Path("plots.pdf").read_bytes())) == 2
 
 

@@ -40,11 +40,12 @@ class GroupedBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        rest = (running_mean, running_var, weight, bias, training, momentum, eps)
+        # Not `F.batch_norm` again: a compiled graph would hold that call, and be split into groups twice.
+        rest = (weight, bias, running_mean, running_var, training, momentum, eps, torch.backends.cudnn.enabled)
         if not training:
-            return F.batch_norm(input, *rest)
+            return torch.batch_norm(input, *rest)
         if self.ranks.size == 1:
-            return _joined([F.batch_norm(group, *rest) for group in input.split(self.local)])
+            return _joined([torch.batch_norm(group, *rest) for group in input.split(self.local)])
         return _AcrossRanks.apply(input, weight, bias, running_mean, running_var, momentum, eps, self)
 
 

@@ -31,7 +31,8 @@ def factory(name: str, plugged_in: Mapping[str, Factory]) -> Factory:
         return _timm
     known = {"resnet18": _resnet, **plugged_in}
     if name not in known:
-        raise unknown("backbone", name, [*known, f"torchvision/{name}"])
+        others = f"Other networks are named as in torchvision/{name} or timm/{name}."
+        raise UserError(f"{unknown('backbone', name, known)} {others}")
     return known[name]
 
 

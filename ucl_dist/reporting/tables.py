@@ -61,6 +61,8 @@ def _notes(groups: Sequence[Group]) -> list[str]:
 
 
 def show_table(groups: Sequence[Group], more: bool) -> None:
+    if not console.is_terminal:
+        console.width = 240  # a file or a pipe has no edge to fold at
     for benchmark, same in _benchmarks(groups).items():
         titles = _titles(same, more)
         table = Table(box=box.SIMPLE_HEAD)
@@ -70,7 +72,7 @@ def show_table(groups: Sequence[Group], more: bool) -> None:
         for group in same:
             table.add_row(group.method, *_cells(group, titles, more))
         console.print(benchmark, style="bold")
-        console.print(table, crop=False, width=None if console.is_terminal else 200)
+        console.print(table)
     console.print("\n".join(_notes(groups)))
 
 

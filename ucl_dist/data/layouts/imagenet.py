@@ -32,7 +32,7 @@ DEVKIT = "ILSVRC2012_devkit_t12"
 
 def read_imagenet(data: Data) -> Catalog:
     hint = r"imagenet100(?!\d).*|" if data.dataset == "imagenet100" else ""
-    root = locate(data.source, _has_train, hint + r"imagenet(1k|1000|2012)?|ilsvrc.*|data|clsloc")
+    root = locate(data.source, _has_train, hint + r"imagenet(1k|1000|2012)?|ilsvrc(?!.*devkit).*|data|clsloc")
     if root is None:
         raise MissingDataError(data, "train/ with one folder for each wnid, and val/. Unpack any tar files")
     present = _wnids(root)
