@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.test_cli import failing_plugin, wait_until
-from tests.tiny import CHECKOUT, Tiny, assert_same_run, environment, losses
+from tests.tiny import CHECKOUT, Tiny, assert_same_run, environment
 from ucl_dist.cli import main
 from ucl_dist.runs import Run, find_runs
 
@@ -97,9 +97,10 @@ def test_four_nodes_build_their_shards_and_agree_with_one_process(cluster, real,
 
 
 def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_ends_it(cluster, tiny):
-    hold = "while os.path.exists('hold') and step.repeat == 1: __import__('time').sleep(0.5); break"
-    words = [*failing_plugin(tiny.folder, hold), "train.precision=fp64", "stream.repeats=2", "stream.epochs=12"]
-    unbroken, run = tiny.train(*words, name="unbroken"), Run(tiny.folder / "run")
+    hold = "__import__('time').sleep(0.5 * os.path.exists('hold'))"
+    words = [*failing_plugin(tiny.folder, hold), "stream.epochs=8"]
+    cluster.ucl_dist("train", "--procs", 2, *tiny.arguments(*words, name="unbroken"))
+    unbroken, run = Run(tiny.folder / "unbroken"), Run(tiny.folder / "run")
     Path("hold").touch()  # which slows the second task down
     shutil.copytree(CHECKOUT / "ucl_dist", "ucl_dist")
     line = ["--nodes", 2, *CPU_JOB, *tiny.arguments(*words)]
@@ -111,7 +112,7 @@ def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_e
 
     def train_on(starts):
         wait_until(lambda: run.exists and len(run.record()["starts"]) == starts)
-        steps = max(72, len(run.metrics()))
+        steps = max(24, len(run.metrics()))
         wait_until(lambda: len(run.metrics()) > steps)
 
     # First the warning that comes before a time limit, then a real preemption, which sends only SIGTERM.
@@ -126,14 +127,13 @@ def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_e
     assert log.count("requeueing") == 1
     assert log.count("Stopped by SIGTERM and saved") == 2
     assert run.state == "stopped"
-    assert 72 < len(run.metrics()) < 144
+    assert 24 < len(run.metrics()) < 48
 
     shutil.rmtree("ucl_dist")
     Path("hold").unlink()
     Path("failing.py").write_text(plugin)
     cluster.launch("--wait", *line)
-    assert losses(run) == pytest.approx(losses(unbroken), rel=1e-5)
-    assert run.results()["knn"] == unbroken.results()["knn"]
+    assert_same_run(run, unbroken, exact=True)
 
 
 def test_a_sweep_shares_one_build_and_a_node_and_keeps_names_as_text(cluster, tiny, monkeypatch):

@@ -53,6 +53,15 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(tiny, method):
     ]
 
 
+@pytest.mark.xdist_group("pool")
+@pytest.mark.parametrize(
+    "method", [("mcc", "stream.per_task=5"), ("folder_split", "cassle", "stream.epochs=1")], ids=" ".join
+)
+def test_that_holds_on_three_ranks_too(tiny, pool, method):
+    tiny.train(*method, "train.stop_after=4", on=pool(3))
+    assert_same_run(tiny.train(*method, on=pool(3)), tiny.train(*method, name="unbroken", on=pool(3)), exact=True)
+
+
 def first_gradients(tiny, words):
     with tiny.trainer(*words) as run:
         gradients = []

@@ -113,9 +113,9 @@ def collectives_of_a_step(tiny):
 
 
 @pytest.mark.xdist_group("pool")
-def test_beside_ddp_a_step_has_one_gather_and_two_reductions_a_layer(tiny, pool):
+def test_a_step_has_two_collectives_a_layer_one_for_features_and_one_for_gradients(tiny, pool):
     calls, layers = pool(2).run(collectives_of_a_step, tiny)[0]
-    assert calls == {"all_reduce": 2 * layers, "all_gather": 1}
+    assert calls == {"all_reduce": 2 * layers, "all_gather": 2}
 
 
 def test_micro_batches_hold_the_activations_of_one_group(tiny):

@@ -68,6 +68,6 @@ def place(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     for module in network.modules():
         if isinstance(module, nn.Conv2d):
             avoid_narrow_strides(module)
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
         if isinstance(module, _BatchNorm):
             module.num_batches_tracked = None  # unused, and it would count passes, which vary with memory

@@ -1,9 +1,11 @@
 """The processes of a run, set up by Accelerate, and every collective that they call."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +13,8 @@ import torch.distributed as dist
 from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import check_cuda_p2p_ib_support
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ucl_dist.config.schema import Train
 from ucl_dist.data.build import cores
@@ -95,6 +98,15 @@ class Ranks:
         dist.all_reduce(flags := torch.tensor(values), dist.ReduceOp.MAX, group=_waiting_room)
         return flags.tolist()
 
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """Under DDP and mixed precision."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate's to change
+            prepared = self.accelerator.prepare_model(model)
+        if isinstance(prepared, DistributedDataParallel) and self.device.type == "cpu":
+            prepared.register_comm_hook(None, _mean_in_rank_order)
+        return prepared
+
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
@@ -108,6 +120,15 @@ class Ranks:
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """All ranks' rows, of which rank r has `counts[r]`. Gradients flow back to their owner."""
         return rows if self.size == 1 else _Gather.apply(rows, list(counts), self.rank)
+
+
+def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A ring adds each element in an order that depends on its place, and DDP moves gradients to other places
+    after its first step. A resumed run would then round differently from an unbroken one."""
+    gradients = bucket.buffer()
+    pieces = [torch.empty_like(gradients) for _ in range(dist.get_world_size())]
+    gathered = dist.all_gather(pieces, gradients, async_op=True).get_future()
+    return gathered.then(lambda done: (done.wait(), reduce(Tensor.add_, pieces).div_(len(pieces)))[1])
 
 
 class _Gather(torch.autograd.Function):

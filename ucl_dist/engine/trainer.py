@@ -1,7 +1,6 @@
 """One optimiser step, and all the state that steps change."""
 
 import gc
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -140,10 +139,7 @@ class Trainer:
                 self._model = None
                 self.ranks.accelerator.free_memory()
                 gc.collect()  # the old wrapper's hooks go with it
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate's to change
-                self._model = self.ranks.accelerator.prepare_model(_Model(self.learner))
-            self._prepared = trainable
+            self._model, self._prepared = self.ranks.prepare(_Model(self.learner)), trainable
         return self._model
 
     def _gradient_cosine(self) -> dict[str, Tensor]:

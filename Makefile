@@ -1,0 +1,34 @@
+# `make demo` and `make test` set up .venv first. PYTHON is the interpreter that it is made from.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint gpu-check docs
+
+demo: .venv/.ready
+	$(BIN)/ucl-dist train -c quickstart
+
+test: .venv/.ready-dev
+	$(BIN)/python -m pytest -n 2
+
+lint: .venv/.ready-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/.ready
+	$(BIN)/python tools/config_reference.py > docs/config.md
+
+# For an environment that is already there: make gpu-check GPU_PYTHON=python
+GPU_PYTHON ?= $(BIN)/python
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.ready-dev)
+	$(GPU_PYTHON) -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	$(GPU_PYTHON) -m pytest -q -m gpu -n 8
+	PYTHONPATH=.:$$PYTHONPATH $(GPU_PYTHON) tools/bench.py --json gpu-check.json $(BENCH)
+
+.venv/.ready: pyproject.toml tools/setup.sh
+	bash tools/setup.sh "$(PYTHON)"
+	touch $@
+
+.venv/.ready-dev: .venv/.ready
+	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	touch $@

@@ -1,0 +1,51 @@
+"""The docs' `sh` blocks run as written. Commands in plain blocks need data or Slurm, and must at least load."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.images import write_image
+from tests.tiny import CHECKOUT
+from ucl_dist.cli import main, parse
+from ucl_dist.config.schema import Data
+from ucl_dist.data.build import resolve_loader
+from ucl_dist.sweeps import expand
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return [text for tag, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M) if tag == language]
+
+
+def commands(page, language):
+    lines = "".join(blocks(page, language)).replace("\\\n", " ").replace("python launch/slurm.py", "ucl-dist submit")
+    return [shlex.split(line, comments=True)[1:] for line in lines.splitlines() if line.startswith("ucl-dist ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_work(page, without_reports):
+    python = "\n".join(blocks(page, "python"))
+    Path("mine.py").write_text(python)
+    write_image(Path("preview.png"), 0)
+    for words in commands(page, "sh"):
+        assert main(words) == (2 if words[0] == "build" and resolve_loader(Data()) == "direct" else 0), words
+    runpy.run_path("mine.py")
+    for words in commands(page, ""):
+        options = parse(words)
+        if hasattr(options, "grid"):
+            assert expand(options.config, options.overrides, options.grid, options.seeds[:1])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_config_reference_is_the_codes():
+    reference = runpy.run_path(str(CHECKOUT / "tools" / "config_reference.py"))["reference"]
+    assert (CHECKOUT / "docs" / "config.md").read_text() == reference() + "\n", "run `make docs`"
