@@ -32,15 +32,14 @@ def reading(config: Config) -> dict[str, float]:
     total = len(entry.labels) // 100 * 100
     resident = pixels.RESIDENT_BYTES if entry.largest <= 32 * 32 else 0
     # Photographs are decoded anew each time. Small images stay on the device, as they do in a run.
-    with patch.multiple(pixels, RESIDENT_BYTES=resident, CACHE_BYTES=3 * entry.largest * 100):
+    with patch.multiple(pixels, RESIDENT_BYTES=resident, CACHE_BYTES=3 * entry.largest * 200):
         store = pixels.Pixels(prepared, DEVICE, cores())
 
     def ours() -> None:
         batches = rng.permutation(total).reshape(-1, 100)
         for ids, upcoming in zip(batches, [*batches[1:], batches[0][:0]], strict=True):
-            images = store.get(ids)
-            store.prefetch(upcoming)
-            del images
+            store.prefetch(np.concatenate([ids, upcoming]))
+            store.get(ids)
 
     with closing(store), ThreadPoolExecutor(cores()) as pool:
         contenders: dict[str, Any] = {
@@ -63,6 +62,7 @@ def reading(config: Config) -> dict[str, float]:
 
 def viewing(config: Config, files: Path) -> dict[str, float]:
     """Crops a second from decoded images, on all cores or on the GPU."""
+    Ranks(config.train)  # which sets the process up as a run does
     views, size, rng = config.views, config.data.size, np.random.default_rng(0)
     arrays = [decode(Path(path).read_bytes(), 512) for path in images_in(files)][: 200 if GPU or size <= 32 else 10]
     images = pixels.pack(arrays, DEVICE)[np.arange(len(arrays)).repeat(views.count)]

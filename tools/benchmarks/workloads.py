@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from benchmarks.timing import GPU
@@ -57,7 +58,7 @@ def lay_out_images(source: Path | None, work: Path) -> None:
         paths = images_in(source)
         arrays = [decode(Path(path).read_bytes(), 512) for path in paths[:: max(1, len(paths) // DISTINCT)][:DISTINCT]]
     else:
-        arrays = [image for images in textures("bench", DISTINCT // 8, side=128).values() for image in images]
+        arrays = list(np.concatenate([*textures("bench", DISTINCT // 8, side=128).values()]))
 
     def write(stored: int) -> None:
         (size, suffix), folder = STORED[stored], work / str(stored)

@@ -88,16 +88,18 @@ def render(images: Images, recipes: Recipes, views: Views, size: int, dtype: tor
     shift = upload(-np.divide(views.mean, views.std)[:, None, None], device, work)
     # Sorted by the place of the hue in their jitter, the crops that take a given operation are a slice.
     hue_place = np.where(recipes.jitter, (recipes.order == HUE).argmax(1), 4)
-    order = np.argsort(hue_place, kind="stable")
     largest = max(size, int(recipes.box[:, 2].max())) * max(size, int(recipes.box[:, 3].max()))
     chunk = max(1, CHUNK_PIXELS[device.type] // largest)
     for start in range(0, count, chunk):
-        rows = order[start : start + chunk]
+        order = np.argsort(hue_place[start : start + chunk], kind="stable")
+        rows = start + order
         some = recipes[rows]
         crops = resized_crops(images[rows], some.box, some.flip, size, views.interpolation == "bicubic", work)
         _jitter(crops.flatten(2), some, hue_place[rows])
         _finish(crops, some, views.blur_radius)
-        result.permute(0, 3, 2, 1)[upload(rows, device)] = crops.mul_(scale).add_(shift).to(dtype)
+        finished = result.new_empty(len(rows), size, size, 3)
+        finished.permute(0, 3, 2, 1).copy_(torch.addcmul(shift, crops, scale, out=crops))
+        torch.index_select(finished, 0, upload(np.argsort(order), device), out=result[start : start + chunk])
     return result.permute(0, 3, 1, 2)
 
 

@@ -24,7 +24,7 @@ from ucl_dist.errors import RunError, UserError
 T = TypeVar("T")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
-_waiting_room: dist.ProcessGroup | None = None
+_waiting_room: Any = None  # a gloo group with a long timeout, for what goes between hosts
 
 
 class Ranks:

@@ -46,7 +46,7 @@ def write_preview(config: Config, path: Path) -> None:
         top.set_title(f"As evaluation sees an image, then {VIEWS} training views of it")
         top.set_yticks((np.arange(IMAGES) + 0.5) * len(grid) / IMAGES, [names[group] for group in groups[shown]])
         top.set_xticks([])
-        arrival = [label for labels in samples.task_classes or [range(len(names))] for label in labels]
+        arrival = [label for labels in samples.task_classes or [[*range(len(names))]] for label in labels]
         places = np.linspace(0, len(order) - 1, min(DOTS, len(order))).astype(int)
         tasks = samples.tasks[order[places]] % 10
         bottom.scatter(
