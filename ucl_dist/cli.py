@@ -25,9 +25,9 @@ def _overrides(parser: Parser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="config keys, applied last")
 
 
-def _config(parser: Parser) -> None:
+def _config(parser: Parser, required: bool = True) -> None:
     help_ = "a preset or a YAML file; repeat it to add more"
-    parser.add_argument("-c", "--config", action="append", required=True, metavar="NAME", help=help_)
+    parser.add_argument("-c", "--config", action="append", default=[], required=required, metavar="NAME", help=help_)
     _overrides(parser)
 
 
@@ -36,6 +36,7 @@ def _procs(parser: Parser) -> None:
 
 
 def _sweep(parser: Parser) -> None:
+    _config(parser, required=False)  # the benchmark may be an axis
     parser.add_argument("--seeds", nargs="+", default=[], metavar="SEED", help="one run for each seed")
     parser.add_argument(
         "--grid",
@@ -57,13 +58,11 @@ def _saved_encoder(parser: Parser) -> None:
 
 
 def _train(parser: Parser) -> None:
-    _config(parser)
-    _procs(parser)
     _sweep(parser)
+    _procs(parser)
 
 
 def _submit(parser: Parser) -> None:
-    _config(parser)
     _sweep(parser)
     add = parser.add_argument
     add("--nodes", type=positive, help="default: 1")

@@ -18,7 +18,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 920px; m
 h1 { margin-bottom: 0; overflow-wrap: anywhere; } h2 { margin: 1.6em 0 0; font-size: 1.15em; }
 p { margin: .3em 0 .6em; color: #556; overflow-wrap: anywhere; } img { width: 100%; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde; overflow-wrap: anywhere; }
+th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde; }
 pre { background: #f5f6f8; padding: 1em; overflow-x: auto; }
 """
 SCORES = ("accuracy", "untrained", "forgetting", "backward_transfer", "forward_transfer", "average_accuracy")
