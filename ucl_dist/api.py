@@ -4,18 +4,23 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from ucl_dist import config as _config
 from ucl_dist import training
 from ucl_dist.config import Config
-from ucl_dist.data.decode import decode
+from ucl_dist.data.decode import as_seen, decode
 from ucl_dist.data.pixels import pack
 from ucl_dist.data.views import central_recipes, render
+from ucl_dist.errors import UserError
 from ucl_dist.evaluation.saved import encoder_name, load_backbone, stored_config
 from ucl_dist.reporting.console import show_messages
 from ucl_dist.runs import Run
+
+Picture = str | Path | Image.Image
 
 
 def load_config(*words: str | Path) -> Config:
@@ -50,12 +55,20 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images)
 
-    def preprocess(self, files: Iterable[str | Path]) -> Tensor:
-        """Image files as evaluation sees them, on the backbone's device."""
+    def preprocess(self, images: Picture | Iterable[Picture]) -> Tensor:
+        """Image files or Pillow images as evaluation sees them, on the backbone's device."""
         config, weight = self.config, next(self.parameters())
-        images = pack([decode(Path(file).read_bytes(), config.data.max_side) for file in files], torch.device("cpu"))
-        recipes = central_recipes(images, config.eval.crop)
-        return render(images, recipes, config.views, config.data.size, weight.dtype).to(weight.device)
+        arrays = [
+            np.asarray(as_seen(one, config.data.max_side))
+            if isinstance(one, Image.Image)
+            else decode(Path(one).read_bytes(), config.data.max_side)
+            for one in ([images] if isinstance(images, Picture) else images)
+        ]
+        if not arrays:
+            raise UserError("There are no images to preprocess.")
+        packed = pack(arrays, torch.device("cpu"))
+        recipes = central_recipes(packed, config.eval.crop)
+        return render(packed, recipes, config.views, config.data.size, weight.dtype).to(weight.device)
 
 
 def load_encoder(run: str | Path, task: int | str = "last", plugins: Sequence[str | Path] = ()) -> Encoder:

@@ -71,6 +71,8 @@ def report(options: Namespace) -> None:
     from ucl_dist.reporting.tables import FORMATS, show_table
     from ucl_dist.runs import find_runs
 
+    if options.plots and options.plots.suffix.lower() != ".pdf":
+        raise UserError(f"--plots writes a PDF, so end the name in .pdf, not {options.plots}.")
     console.stderr = options.format != "table"  # so that warnings stay out of a redirected table
     groups = compare(find_runs(options.runs), options.protocol, options.on)
     if options.format == "table":
@@ -81,6 +83,7 @@ def report(options: Namespace) -> None:
         from ucl_dist.reporting.figures import write_comparison
 
         write_comparison(groups, options.plots)
+        log.info("Wrote %s", options.plots)
 
 
 def evaluate(options: Namespace) -> int | None:

@@ -1,5 +1,6 @@
 """`ucl-dist export`: a backbone that loads without this package, and a dataset's embeddings."""
 
+import copy
 import logging
 import os
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ import safetensors.torch
 from torch import nn
 
 from ucl_dist.config import Config
+from ucl_dist.data import decode
 from ucl_dist.data.build import without_skipped
 from ucl_dist.data.layouts import read_catalog
 from ucl_dist.engine import checkpoints
 from ucl_dist.evaluation.saved import Opened, encoder_name, load_backbone, opened, stored_config
 from ucl_dist.models.backbones import AUXILIARY, last_linear
-from ucl_dist.runs import Run
+from ucl_dist.runs import Run, target_name
 from ucl_dist.storage import replacing, write_json, write_text
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ SNIPPET = '''"""`load_model()(preprocess(image)[None])` gives the features of a 
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 import torchvision
 from PIL import Image, ImageOps
@@ -44,13 +47,13 @@ def load_model():
 
 
 def preprocess(image):
-    image = ImageOps.exif_transpose(image).convert("RGB")
-    scale = min(1, STEPS["max_side"] / max(image.size))
-    image = image.resize([max(1, round(side * scale)) for side in image.size], Image.Resampling.BICUBIC)
+    image = as_seen(image, STEPS["max_side"])
     x = F.center_crop(F.pil_to_tensor(image) / 255, [max(1, round(STEPS["crop"] * min(image.size)))] * 2)
     x = F.resize(x, [STEPS["size"]] * 2, InterpolationMode(STEPS["interpolation"]), antialias=True)
     return F.normalize(x.clamp(0, 1), STEPS["mean"], STEPS["std"])
-'''
+
+
+{decoding}'''
 
 
 def export(
@@ -65,11 +68,12 @@ def export(
     run = Run(path)
     config, name = stored_config(run, on, overrides), encoder_name(run, task)
     backbone, out = load_backbone(run, name, plugins), out or run.path / "export" / name
-    if int(os.environ.get("RANK", 0)) == 0:
-        _write_backbone(backbone, config, out)
     if embeddings:
         with opened(run, config, own_data=on is None) as data:
-            _write_embeddings(data.placed(backbone), data, out / f"embeddings-{config.data.dataset}.npz")
+            file = out / (f"embeddings-{target_name(on)}.npz" if on else "embeddings.npz")
+            _write_embeddings(data.placed(copy.deepcopy(backbone)), data, file)
+    if int(os.environ.get("RANK", 0)) == 0:
+        _write_backbone(backbone, config, out)
     log.info("Wrote %s", out)
     return out
 
@@ -84,7 +88,9 @@ def _write_backbone(backbone: nn.Module, config: Config, out: Path) -> None:
     views = config.views.model_dump(mode="json", include={"interpolation", "mean", "std"})
     write_json(out / "preprocessing.json", {"format": FORMAT, **steps, **views})
     if lines := _construction(config):
-        write_text(out / "load.py", SNIPPET.format(build="\n".join(f"    {line}" for line in lines)))
+        write_text(
+            out / "load.py", SNIPPET.format(decoding=decode.source(), build="\n".join(f"    {line}" for line in lines))
+        )
     else:
         (out / "load.py").unlink(missing_ok=True)
         log.warning("Neither torchvision nor timm has this network, so there is no load.py. Use ucl_dist.load_encoder.")

@@ -4,13 +4,13 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from ucl_dist.config import Config
 from ucl_dist.config.presets import DEFAULTS
-from ucl_dist.config.schema import OPERATIONAL
+from ucl_dist.config.schema import OPERATIONAL, Dataset
 from ucl_dist.config.text import flatten
 from ucl_dist.data.manifest import Manifest
 from ucl_dist.errors import UserError
@@ -58,6 +58,11 @@ def method_name(identity: Identity) -> str:
     return "+".join([identity["objective.name"], *strategies])
 
 
+def target_name(on: str) -> str:
+    """What `--on` names, however a folder's path is spelled."""
+    return on if on in get_args(Dataset) else Path(on).expanduser().resolve().name
+
+
 def run_name(identity: Identity) -> str:
     return f"{benchmark_name(identity)}-{method_name(identity)}-s{identity['seed']}-{identity_hash(identity)}"
 
@@ -100,6 +105,7 @@ class Run:
 
     def results(self) -> dict[str, Any]:
         if not self.finished:
+            self.record()  # which says so if this is no run at all
             raise UserError(f"{self.path} has no results.json: the run has not finished.")
         return read_json(self.path / "results.json", FORMAT)
 
@@ -134,7 +140,7 @@ class Run:
         starts = self.record()["starts"] if self.exists else []
         write_json(self.path / "run.json", {"format": FORMAT, "identity": identity, "starts": [*starts, start]})
         tree = config.model_dump(mode="json")
-        tree["data"]["root"] = str(config.data.source)
+        tree["data"]["root"], tree["train"]["stop_after"] = str(config.data.source), None
         write_text(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
         (self.path / "error.txt").unlink(missing_ok=True)
 

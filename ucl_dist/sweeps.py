@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from ucl_dist.config import Config, load_config
+from ucl_dist.data.manifest import origin_of
 from ucl_dist.errors import UserError
 from ucl_dist.runs import benchmark_name, experiment, method_name, run_name
 from ucl_dist.storage import digest
@@ -56,4 +57,4 @@ def expand(
 
 def _folder_name(config: Config) -> str:
     """Known before the data has been read. The dataset's place stands in for its fingerprint."""
-    return run_name({**experiment(config), "data": [config.data.source.name, str(config.data.classes)]})
+    return run_name({**experiment(config), "data": [origin_of(config.data), str(config.data.classes)]})

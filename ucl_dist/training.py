@@ -58,7 +58,11 @@ def train(config: Config) -> Run:
             trainer = build_trainer(config, prepared, samples, stream, ranks)
             stack.enter_context(closing(trainer.encoding.pixels))
             device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
-            ranks.once(lambda: run.begin(config, identity, provenance(device, ranks.size, prepared.loader)))
+            ranks.once(
+                lambda: run.begin(
+                    config, identity, provenance(device, ranks.size, prepared.loader, config.data.source.name)
+                )
+            )
             log.info(
                 "Run: %s\n%d x %s, %s, loader %s.",
                 run.path,
@@ -67,6 +71,7 @@ def train(config: Config) -> Run:
                 ranks.precision,
                 prepared.loader,
             )
+            log.info("%s", samples.describe())
             with _failure_noted(run, trainer):
                 monitor = Monitor(config, stream.ticks)
                 loop = Loop(trainer, stream, samples, run, monitor.step, monitor.evaluation)
@@ -117,6 +122,7 @@ def _finish(loop: Loop, prepared: Prepared) -> None:
         "knn": knn,
         "images": {"stream": loop.stream.sizes, "bank": len(samples.bank), "test": len(samples.test)},
         "classes": samples.classes,
+        "class_list": config.data.classes is not None,
         "labelled": samples.labelled,
         "task_classes": samples.task_classes,
         "evaluations": position.evaluations,

@@ -175,6 +175,12 @@ def test_slurms_refusal_is_passed_on(cluster, tiny):
     assert "nvalid partition" in cluster.launch("--partition", "nope", *CPU_JOB, *tiny.arguments(), status=2)
 
 
+def test_a_flag_outranks_a_users_sbatch_variable_and_the_others_stay(cluster, tiny):
+    line = ["--time", 30, "--sbatch", "hold", *CPU_JOB, *tiny.arguments()]
+    job = submitted(cluster.launch(*line, SBATCH_TIMELIMIT="5", SBATCH_PARTITION="urgent"))[-1]
+    assert re.search(r"TimeLimit=00:30:00.*Partition=urgent", cluster.run("scontrol", "show", "job", job), re.S)
+
+
 def test_a_bare_srun_is_one_run(cluster, tiny):
     cluster.run("srun", "--nodes=2", sys.executable, "-m", "ucl_dist", "train", *tiny.arguments("stream.repeats=1"))
     assert Run(tiny.folder / "run").results()["world_size"] == 2

@@ -60,6 +60,13 @@ def test_an_online_method_leaves_nothing_of_the_one_before(first, last):
     assert keys("imagenet100_seq", first, last) == keys("imagenet100_seq", last)
 
 
+def test_a_method_suits_itself_to_overridden_images_and_streams():
+    assert keys("folder_split", overrides=["data.size=32"])["views.blur"] == 0
+    assert keys("cifar10_split", overrides=["data.size=64"])["views.blur"] == 0.5
+    assert keys("folder_split", "debug")["views.blur"] == 0.5
+    assert keys("cifar10_split", "mcc", overrides=["stream.mode=online", "stream.epochs=1"])["stream.repeats"] == 3
+
+
 def test_sizes_apply_after_other_presets_and_overrides_last():
     assert keys("small", "mcc", "cifar10_seq") == keys("cifar10_seq", "mcc", "small")
     assert keys("cifar10_seq", "small")["views.count"] == 8

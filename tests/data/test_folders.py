@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.images import write_classes, write_image
+from tests.tiny import Tiny
 from ucl_dist.config.schema import Data
 from ucl_dist.data import folders
 from ucl_dist.data.build import prepare
@@ -116,6 +117,14 @@ def test_without_a_test_split_a_seeded_share_is_held_out(root):
     assert fingerprint(root) == fingerprint(root / "train")
 
 
+def test_a_run_from_inside_its_dataset_can_be_repeated(root, monkeypatch):
+    monkeypatch.chdir(root / "train")
+    inside = Tiny(Path.cwd(), Path.cwd())
+    for name in (None, "out"):
+        first = inside.train("data.shards=null", "train.stop_after=1", name=name)
+        assert inside.train("data.shards=null", "train.stop_after=2", name=name) == first
+
+
 def test_a_class_may_be_called_train(tmp_path):
     assert tasks(write_classes(tmp_path, ["bus", "train"], (("vehicles", 3),))) == [["bus"], ["train"]]
 
@@ -138,6 +147,13 @@ def test_tasks_need_not_divide_the_classes_and_follow_name_seed_or_list(tmp_path
         (lambda root: shutil.rmtree(root / "train" / "dog"), "no training images of the class dog"),
         (lambda root: [shutil.rmtree(path) for path in root.iterdir()], "set holds no images"),
         (lambda root: shutil.rmtree(root), "no folder .*set"),
+        (lambda root: [path.rename(root / f"seg_{path.name}") for path in list(root.iterdir())], "looks like a split"),
+        (
+            lambda root: (
+                [path.rename(root / path.name) for path in list(root.glob("train/*"))] + [(root / "train").rmdir()]
+            ),
+            "looks like a split",
+        ),
         (lambda root: (root / "test").rename(root / "holdout"), "name it `test`"),
         (lambda root: (root / "train" / "eel").symlink_to("/nowhere"), "eel is a broken link"),
         (lambda root: shutil.copytree(root / "train", root / "Training"), "name the same split"),

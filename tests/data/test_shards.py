@@ -127,6 +127,24 @@ def test_a_changed_dataset_rebuilds_its_own_shards_only(data, change, messages):
     assert "older than the dataset" in messages.text
 
 
+def test_a_run_without_ffcv_leaves_good_shards_alone(data):
+    prepare(data)
+    before = betons(data)
+    for path in data.root.rglob("*.png"):
+        path.touch()
+    prepare(changed(data, loader="direct"))
+    prepare(data)
+    assert betons(data) == before
+
+
+def test_another_datasets_shards_are_never_replaced(data, tmp_path):
+    expected, before = everything(data), betons(data)
+    with pytest.raises(UserError, match="shards of another dataset"):
+        prepare(changed(data, root=write_classes(tmp_path / "other", "abcd")))
+    assert betons(data) == before
+    assert np.array_equal(everything(changed(data, root=tmp_path / "absent"))[0], expected[0])
+
+
 def test_an_edit_that_keeps_size_and_time_is_noticed(data):
     path = data.root / "train" / "a" / "0.png"
     Image.fromarray(picture(1)).save(path, "BMP")

@@ -1,4 +1,6 @@
+import os
 import re
+import sys
 from collections import Counter
 from unittest.mock import patch
 
@@ -8,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from tests.tiny import losses
+from ucl_dist.config.schema import Train
+from ucl_dist.engine import ranks
 from ucl_dist.engine.footprint import bytes_per_crop, out_of_memory
 from ucl_dist.errors import UserError
 
@@ -57,6 +61,23 @@ def test_bf16_runs_the_backbone_low_and_the_loss_in_fp32(tiny):
         assert set(seen) == {torch.bfloat16}
         assert step.embeddings.dtype == run.outcomes[-1].values["loss.tcr"].dtype == torch.float32
     assert float(run.outcomes[0].values["loss"]) == pytest.approx(losses(tiny.train())[0], rel=0.1)
+
+
+def agreed_precision():
+    newer = os.environ["RANK"] == "0"
+    with (
+        patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: newer),
+        patch.multiple(ranks, _join=lambda _, join=ranks._join: join(False), check_cuda_p2p_ib_support=lambda: True),
+        patch.object(ranks, "Accelerator", side_effect=lambda **options: sys.exit(options["mixed_precision"])),
+        pytest.raises(SystemExit) as chosen,
+    ):
+        ranks.Ranks(Train())
+    return chosen.value.code
+
+
+@pytest.mark.xdist_group("pool")
+def test_ranks_with_different_gpus_take_one_precision(pool):
+    assert pool(2).run(agreed_precision) == ["fp16", "fp16"]
 
 
 def test_fp16_on_a_cpu_is_refused(tiny):

@@ -16,7 +16,7 @@ from tests.evaluation.test_knn import oracle
 from tests.images import write_classes, write_image
 from tests.tiny import Tiny
 from ucl_dist.cli import main
-from ucl_dist.data.folders import class_images
+from ucl_dist.data.folders import class_images, images_in
 from ucl_dist.errors import UserError
 from ucl_dist.evaluation.probes import clustering, matched_accuracy
 from ucl_dist.evaluation.rescore import rescore
@@ -88,6 +88,8 @@ def test_eval_refuses_changed_data_training_keys_and_unknown_encoders(tmp_path):
         rescore(run.path, 3)
     with pytest.raises(UserError, match=r"model\.width cannot change"):
         rescore(run.path, overrides=["model.width=8"])
+    with pytest.raises(UserError, match="that the run trained on"):
+        rescore(run.path, overrides=["data.validation=0.2", *CPU])
     write_image(mine.root / "test" / "a" / "0.png", 99)
     with pytest.raises(UserError, match="does not hold the images"):
         rescore(run.path, overrides=CPU)
@@ -122,13 +124,24 @@ def test_an_export_gives_the_same_features_without_ucl_dist(tiny, keys):
     run = tiny.train("folder_split", "stream.epochs=1", "stream.per_task=4", "optimizer.lr=1e-6", "data.size=40", *keys)
     out = export(run.path, embeddings=True, overrides=CPU)
     assert "ucl_dist" not in (out / "load.py").read_text()
-    snippet, stored = runpy.run_path(str(out / "load.py")), np.load(out / "embeddings-folder.npz")
+    snippet, stored = runpy.run_path(str(out / "load.py")), np.load(out / "embeddings.npz")
     assert [Path(path).parent.name for path in stored["test_paths"]] == stored["classes"][
         stored["test_labels"]
     ].tolist()
     images = torch.stack([snippet["preprocess"](Image.open(path)) for path in stored["test_paths"]])
     with torch.no_grad():
         np.testing.assert_allclose(snippet["load_model"]()(images), stored["test_features"], atol=1e-4, rtol=1e-3)
+
+
+def test_an_export_and_the_encoder_preprocess_every_kind_of_file_alike(tiny, real):
+    run = tiny.train("stream.per_task=2")
+    preprocess, encoder = (
+        runpy.run_path(str(export(run.path) / "load.py"))["preprocess"],
+        ucl_dist.load_encoder(run.path),
+    )
+    for path in images_in(real("image-formats")):
+        torch.testing.assert_close(preprocess(Image.open(path))[None], encoder.preprocess(path), atol=1e-3, rtol=0)
+        assert torch.equal(encoder.preprocess([Image.open(path)]), encoder.preprocess(path))
 
 
 def test_a_pretrained_resnet_scores_what_timm_and_scikit_learn_give(real, without_reports):

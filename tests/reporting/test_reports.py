@@ -97,7 +97,7 @@ def test_transfer_scores_are_tabulated_over_seeds(tiny, capsys):
     write_classes(Path("other"), "xy")
     for seed in (0, 1):
         assert main(["eval", str(tiny.train(f"seed={seed}", name=f"all/{seed}").path), "--on", "other"]) == 0
-    [row] = rows(capsys, "all", "--on", "other")
+    [row] = rows(capsys, "all", "--on", "./other/")
     scores = [
         json.loads(path.read_text())["knn"]["all_classes"]["accuracy"] for path in Path("all").glob("*/evaluations/*")
     ]
@@ -116,9 +116,9 @@ def test_names_stay_text_in_every_format():
     assert r"\<b\>" in FORMATS["markdown"](groups, False)
 
 
-def published(presets, keys=(), stream=50_000, test=10_000, protocol="within_task"):
+def published(presets, keys=(), stream=50_000, test=10_000, protocol="within_task", class_list=False):
     identity = {**experiment(load_config(presets, keys)), "train.precision": "bf16", "data fingerprint": "x"}
-    return published_for(identity, {"images": {"stream": [stream], "test": test}}, protocol)
+    return published_for(identity, {"class_list": class_list, "images": {"stream": [stream], "test": test}}, protocol)
 
 
 def test_a_published_figure_stands_only_beside_the_papers_full_settings():
@@ -128,6 +128,7 @@ def test_a_published_figure_stands_only_beside_the_papers_full_settings():
     assert "lambda" in figure.note
     assert published([*presets, "small"]) is None
     assert published(presets, ["stream.epochs=199"]) is None
+    assert published(presets, class_list=True) is None
     assert published(presets, stream=20_000) is None
     assert published(presets, protocol="all_classes") is None
 

@@ -11,7 +11,7 @@ from ucl_dist.evaluation.rescore import rescore
 from ucl_dist.runs import Run, identity_hash
 
 # Each archive, and the hash that names its run's default folder.
-RELEASED = {"format-1": "HASH"}
+RELEASED = {"format-1": "53a91d6175"}
 
 
 @pytest.mark.parametrize("name", RELEASED)
@@ -25,6 +25,6 @@ def test_shards_checkpoints_and_run_folders_open(name):
     again = rescore(finished.path, overrides=["train.device=cpu"])["knn"]["within_task"]["by_task"]
     assert again == finished.results()["knn"]["within_task"]["matrix"][-1]
 
-    assert main(["train", "-c", "stopped/config.yaml", "train.stop_after=null"]) == 0
+    assert main(["train", "-c", "stopped/config.yaml"]) == 0
     assert len(stopped.record()["starts"]) == 2
     assert_same_run(finished, stopped, exact=False)

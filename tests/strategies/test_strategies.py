@@ -108,11 +108,14 @@ def test_si_accumulates_importance_over_tasks_and_penalises_movement(tiny):
         torch.testing.assert_close(si.importance, importance)
         torch.testing.assert_close(clipped[-1], raw[-1].clamp(-1, 1))
         assert max(g.abs().max() for g in raw) > 1
+        heads = []
+        watch(si, "adjust_gradients", lambda _: None, lambda step: heads.append(flat(step.learner.gradients())))
 
         anchor, _ = flat(weights), run.run()
         expected = 0.4 * (importance * (flat(weights) - anchor) ** 2).sum()
         run.run()
         torch.testing.assert_close(run.outcomes[-1].values["loss.si"], expected)
+        assert torch.cat(heads).abs().max() == 1
         assert expected > 0
 
 

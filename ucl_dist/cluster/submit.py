@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -19,7 +20,7 @@ from ucl_dist.cluster.checks import Checks
 from ucl_dist.cluster.follow import follow
 from ucl_dist.cluster.job import Job
 from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, load_ticket
-from ucl_dist.cluster.resources import Resources
+from ucl_dist.cluster.resources import RESERVED, Resources
 from ucl_dist.cluster.snapshot import copy_package, frozen_config
 from ucl_dist.data.build import resolve_loader
 from ucl_dist.data.manifest import shard_folder
@@ -130,8 +131,7 @@ class Submission:
         executor.update_parameters(**parameters)
         gpus = resources.gpus_per_node > 0
         work = [Job(frozen_config(p.config, self._folder, gpus), str(self._folder), build) for p in runs.values()]
-        # Those of a surrounding job must go. Where Slurm is, and a user's own sbatch defaults, must stay.
-        kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+        kept = _inherited(parameters, build)
         try:
             with submitit.helpers.clean_env():
                 os.environ.update(kept)
@@ -148,3 +148,17 @@ class Submission:
             tickets[-1].save(self._ticket_path(key))
             log.info("Submitted job %s (%s): %s\n  Log: %s", job.job_id, size, label, tickets[-1].log)
         return tickets
+
+
+def _inherited(parameters: dict[str, Any], build: bool) -> dict[str, str]:
+    """Of Slurm's variables: where it is, and a user's sbatch defaults, less those that would outrank the script."""
+    given = {key for key, value in {**parameters, **parameters["additional_parameters"]}.items() if value is not None}
+    names = {"time": "timelimit", "mem": "mem_per_node", "array": "array_inx"}
+    ours = {f"SBATCH_{names.get(key, key).replace('-', '_').upper()}" for key in (*given, *RESERVED)}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("SLURM_CONF", "SBATCH_"))
+        and name not in ours
+        and not (build and re.search("GRES|GPU", name))
+    }

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from ucl_dist.config.presets import DEFAULTS, Layers, in_order
-from ucl_dist.config.schema import Config, Section
+from ucl_dist.config.presets import DEFAULTS, Layers, in_order, kind
+from ucl_dist.config.schema import Config, Data, Section
 from ucl_dist.config.text import Tree, flatten, parse_override
 from ucl_dist.errors import UserError, unknown
 
@@ -15,12 +15,19 @@ S = TypeVar("S", bound=Section)
 
 def load_config(names: Sequence[str], overrides: Sequence[str] = ()) -> Config:
     """Apply presets or YAML files, then `key=value` overrides, and check the result."""
-    layers = Layers()
-    for name in in_order(names):
-        layers.add(name)
-    for override in overrides:
-        layers.update(parse_override(override))
-    return checked(layers.tree)
+
+    def layered(presets: Sequence[str], settled: Tree | None = None) -> Layers:
+        layers = Layers(settled)
+        for name in in_order(presets):
+            layers.add(name)
+        for override in overrides:
+            layers.update(parse_override(override))
+        return layers
+
+    # A method suits itself to the images and the stream as they end up, though not to what a size makes of them.
+    unshrunk = layered([name for name in names if kind(name) != "sizes"])
+    validated(Data, {"size": unshrunk.setting()["data.size"]}, "data.")
+    return checked(layered(names, unshrunk.setting()).tree)
 
 
 def checked(tree: Tree) -> Config:

@@ -59,8 +59,10 @@ def in_order(names: Sequence[str]) -> list[str]:
 class Layers:
     """The keys that have been set so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, settled: Tree | None = None) -> None:
+        """Conditions read `settled` keys in place of the values so far, since a later layer will set those."""
         self.tree: Tree = {}
+        self._settled = settled or {}
         self._open: list[str] = []
 
     def add(self, name: str) -> None:
@@ -107,11 +109,15 @@ class Layers:
         for condition, further in when.items():
             if condition not in CONDITIONS:
                 raise unknown("condition", condition, CONDITIONS)
-            if CONDITIONS[condition](self._value):
+            if CONDITIONS[condition](lambda key: self._settled.get(key, self._value(key))):
                 self._apply(further)
         for key, limit in flatten(at_most).items():
             if self._value(key) is None or float(self._value(key)) > float(limit):
                 self.update({key: limit})
+
+    def setting(self) -> Tree:
+        """What the conditions on images and on the stream read."""
+        return {key: self._value(key) for key in ("data.size", "stream.mode", "model.stem")}
 
     def _value(self, key: str) -> Any:
         return flatten(self.tree).get(key, DEFAULTS.get(key))

@@ -13,7 +13,7 @@ from ucl_dist.config.schema import Data
 from ucl_dist.data.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.download import MissingDataError
 from ucl_dist.data.layouts import read_catalog
-from ucl_dist.data.manifest import Entry, Manifest, load_manifest, settings_of, shard_folder, stamp_of
+from ucl_dist.data.manifest import Entry, Manifest, load_manifest, origin_of, settings_of, shard_folder, stamp_of
 from ucl_dist.data.scan import Scanner
 from ucl_dist.errors import UserError, listing
 from ucl_dist.reporting.console import progress
@@ -113,8 +113,11 @@ class Survey:
                 f"Shards in {self.folder} are missing or damaged: {listing(dict.fromkeys(bad))}.\n"
                 "Copy them again, or point data.root at the dataset so that they can be built."
             )
-        manifest = Manifest(self.settings, self.catalog.classes, self.catalog.tasks_own_classes, [])
-        earlier = [m for name in (MANIFEST, UNFINISHED) if (m := load_manifest(self.folder / name))]
+        manifest = Manifest(
+            self.settings, self.catalog.classes, self.catalog.tasks_own_classes, origin_of(self.data), []
+        )
+        stored = load_manifest(self.folder / MANIFEST)
+        earlier = [m for m in (stored, load_manifest(self.folder / UNFINISHED)) if m]
         known = {(e.split, e.task, e.stamp): e for m in earlier if m.settings == self.settings for e in m.entries}
         todo = []
         for part, stamp in zip(self.catalog.parts, self.stamps, strict=True):
@@ -123,15 +126,25 @@ class Survey:
                 manifest.entries.append(entry)
             else:
                 todo.append((part, stamp))
-        if (self.folder / MANIFEST).is_file():
+        if stored and (stored.files or self.loader == "direct"):
             log.info("%d parts in %s are missing, damaged or older than the dataset.", len(todo), self.folder)
         self._scan(todo, manifest)
 
         places = {(part.split, part.task): place for place, part in enumerate(self.catalog.parts)}
         manifest.entries.sort(key=lambda entry: places[entry.split, entry.task])
         _check_nothing_emptied(self.catalog, manifest)
+        if stored and stored.files and stored.origin != manifest.origin and stored.fingerprint != manifest.fingerprint:
+            self._remove(manifest.files - stored.files)
+            raise UserError(
+                f"{self.folder} holds the shards of another dataset than {self.data.source}.\n"
+                "Name another folder in data.shards, or remove this one."
+            )
+        # A check without FFCV writes no shard, and leaves those that are still right to the runs that use them.
+        still_right = {(e.split, e.task, e.content): e.shard for e in (stored.entries if stored else [])}
+        for entry in manifest.entries:
+            entry.shard = entry.shard or still_right.get((entry.split, entry.task, entry.content))
         manifest.save(self.folder / MANIFEST)
-        self._remove_unused(manifest, earlier)
+        self._remove({name for old in earlier for name in old.files} - manifest.files)
         return manifest
 
     def _usable(self, entry: Entry) -> bool:
@@ -161,12 +174,10 @@ class Survey:
             remedy = "Replace or remove them, or leave them out with data.skip_unreadable=true."
             raise UserError("\n".join([f"{len(lines)} images cannot be read:", *lines, remedy]))
 
-    def _remove_unused(self, manifest: Manifest, earlier: list[Manifest]) -> None:
+    def _remove(self, shards: set[str]) -> None:
         """Only files that a manifest of ours named: the folder may hold a user's own."""
-        used = {entry.shard.file for entry in manifest.entries if entry.shard}
-        named = {Path(entry.shard.file).name for old in earlier for entry in old.entries if entry.shard}
         with writing(self.folder):
-            for name in named - used | {UNFINISHED}:
+            for name in (*shards, UNFINISHED):
                 (self.folder / name).unlink(missing_ok=True)
 
 

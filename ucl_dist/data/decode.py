@@ -1,5 +1,6 @@
 """An image file as the RGB picture that a viewer shows."""
 
+import inspect
 import io
 
 import numpy as np
@@ -14,18 +15,23 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 
 def decode(content: bytes, max_side: int) -> np.ndarray:
-    """uint8 [height, width, 3], upright, composited on white, with no side above `max_side`."""
+    """uint8 [height, width, 3]."""
     with Image.open(io.BytesIO(content), formats=FORMATS) as file:
         if file.width * file.height > MAX_PIXELS:
             raise ValueError(f"{file.width} x {file.height} is above the limit of {MAX_PIXELS:,} pixels")
-        # JPEG can skip detail while decoding. Twice the final size leaves enough for antialiasing.
-        file.draft(None, _within(file.size, 2 * max_side))
-        ImageOps.exif_transpose(file, in_place=True)
-        image = _eight_bits(file)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
-    return np.asarray(image.resize(_within(image.size, max_side), Image.Resampling.BICUBIC))
+        return np.asarray(as_seen(file, max_side))
+
+
+# An export's load.py has the source of the next three, so they use only Pillow and NumPy.
+def as_seen(image: Image.Image, max_side: int) -> Image.Image:
+    """RGB, upright, composited on white, with no side above `max_side`."""
+    # JPEG can skip detail while decoding. Twice the final size leaves enough for antialiasing.
+    image.draft(None, _within(image.size, 2 * max_side))
+    ImageOps.exif_transpose(image, in_place=True)
+    image = _eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB").resize(_within(image.size, max_side), Image.Resampling.BICUBIC)
 
 
 def _within(size: tuple[int, int], side: int) -> tuple[int, int]:
@@ -45,3 +51,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         gray[values == image.info["transparency"]] = 255
     return Image.fromarray(gray)
+
+
+def source() -> str:
+    return "\n\n".join(inspect.getsource(function) for function in (as_seen, _within, _eight_bits))

@@ -56,6 +56,8 @@ def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
                 if entry.name.startswith(".") or entry.name.lower() in SYSTEM_FOLDERS:
                     continue
                 if entry.is_dir():
+                    if _is_ours(Path(entry.path)):
+                        continue
                     name = unicodedata.normalize("NFC", entry.name)
                     if name in folders:
                         raise UserError(f"{folder} holds two folders named '{name}'. Merge them.")
@@ -68,6 +70,13 @@ def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     return {name: folders[name] for name in sorted(folders, key=natural)}, images
+
+
+def _is_ours(folder: Path) -> bool:
+    """Runs and shards land inside the dataset when someone works from there."""
+    if folder.name in ("runs", "shards") and any(folder.glob("*/.lock")):
+        return True
+    return (folder / ".lock").exists() and any((folder / name).exists() for name in ("run.json", "manifest.json"))
 
 
 def subfolders(folder: Path) -> dict[str, Path]:

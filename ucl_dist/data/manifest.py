@@ -65,12 +65,17 @@ class Manifest:
     settings: dict[str, Any]
     classes: list[str]
     tasks_own_classes: bool
+    origin: str  # a hash of where the dataset was
     entries: list[Entry]
 
     @property
     def fingerprint(self) -> str:
         """The same for the same images, labels and tasks, wherever they lie."""
         return digest([self.classes, [(entry.split, entry.task, entry.content) for entry in self.entries]])
+
+    @property
+    def files(self) -> set[str]:
+        return {Path(entry.shard.file).name for entry in self.entries if entry.shard}
 
     def encoding(self, loader: str) -> str:
         lossy = loader == "ffcv" and any(entry.largest > RAW_PIXELS for entry in self.entries)
@@ -88,7 +93,7 @@ def load_manifest(path: Path) -> Manifest | None:
         entries = [
             Entry(**{**entry, "shard": entry["shard"] and Shard(**entry["shard"])}) for entry in stored["entries"]
         ]
-        return Manifest(stored["settings"], stored["classes"], stored["tasks_own_classes"], entries)
+        return Manifest(stored["settings"], stored["classes"], stored["tasks_own_classes"], stored["origin"], entries)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. Remove it, and the shards will be built again.") from error
 
@@ -101,9 +106,12 @@ def settings_of(data: Data) -> dict[str, Any]:
     return {**settings, "classes": classes, "labelled": data.labelled is not None}
 
 
+def origin_of(data: Data) -> str:
+    return digest([str(path.resolve()) for path in (data.source, data.labelled) if path])
+
+
 def shard_folder(data: Data) -> Path:
-    places = [str(path.resolve()) for path in (data.source, data.labelled) if path]
-    name = f"{data.dataset}-{digest([places, settings_of(data)])[:10]}"
+    name = f"{data.dataset}-{digest([origin_of(data), settings_of(data)])[:10]}"
     return data.shards or (data_home() or Path.cwd()) / "shards" / name
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ucl_dist.config import Config
 from ucl_dist.data.catalog import UNLABELLED
 from ucl_dist.data.manifest import Manifest
-from ucl_dist.errors import UserError
+from ucl_dist.errors import UserError, listing
 from ucl_dist.seeds import generator
 
 
@@ -42,6 +42,12 @@ class Samples:
     def within_task(self) -> bool:
         """Whether every task has classes of its own to tell apart."""
         return all(len(labels) > 1 for labels in self.task_classes or [[]])
+
+    def describe(self) -> str:
+        images = (
+            f"{sum(map(len, self.train)):,} training images in {len(self.train)} tasks, {len(self.test):,} to score"
+        )
+        return f"{images}; {len(self.classes)} classes: {listing(self.classes)}."
 
     def column_of(self, ids: np.ndarray) -> np.ndarray:
         return self.tasks[ids] if self.tasks_own_classes else np.zeros_like(ids)

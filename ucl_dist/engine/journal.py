@@ -49,7 +49,7 @@ class Journal:
         if broken := [f"{name} is {value}" for name, value in numbers.items() if not math.isfinite(value)]:
             raise RunError(
                 f"Step {line['step']} is not finite: {', '.join(broken)}.\n"
-                "The last checkpoint is intact. Lower optimizer.lr or, under fp16, use bf16."
+                "Nothing of it was saved. Lower optimizer.lr or, under fp16, use bf16."
             )
         now = time.perf_counter()
         line, self._clock = {**line, **numbers, "seconds": round(now - self._clock, 6)}, now

@@ -37,8 +37,10 @@ class Ranks:
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
         if expected > 1:
             _join(gpu)
-        has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.precision = train.resolved_precision(gpu, has_bf16)
+        self.size = expected
+        # On a mixed partition all take the oldest GPU's precision: scaled and unscaled gradients must never meet.
+        [lacks_bf16] = self.highest([int(not (gpu and torch.cuda.is_bf16_supported(including_emulation=False)))])
+        self.precision = train.resolved_precision(gpu, has_bf16=not lacks_bf16)
         self.compute_dtype = DTYPES[self.precision]
         self.dtype = torch.promote_types(self.compute_dtype, torch.float32)  # of weights, features and losses
 

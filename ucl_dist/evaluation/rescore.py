@@ -11,7 +11,7 @@ from ucl_dist.evaluation.protocols import PROTOCOLS, score
 from ucl_dist.evaluation.saved import Opened, encoder_name, load_backbone, opened, stored_config
 from ucl_dist.reporting.console import console
 from ucl_dist.reporting.summary import headline, show_results
-from ucl_dist.runs import FORMAT, Run, identify
+from ucl_dist.runs import FORMAT, Run, identify, target_name
 from ucl_dist.storage import digest, write_json
 
 
@@ -53,7 +53,7 @@ def rescore(
         "format": FORMAT,
         "encoder": name,
         "last": run.finished and name == encoder_name(run, "last"),
-        "on": on,
+        "on": on and target_name(on),
         "settings": settings,
         "split": "validation" if config.data.validation else "test",
         "headline": headline(config.eval.headline, knn),

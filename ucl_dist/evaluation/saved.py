@@ -1,11 +1,13 @@
 """A run's saved encoders, and the data to use them on. No plug-in is imported unless the caller names it."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 from torch import nn
 
 from ucl_dist.config import Config
@@ -25,6 +27,8 @@ from ucl_dist.models.progressive import Column, Progressive
 from ucl_dist.registry import Registry
 from ucl_dist.runs import Run
 from ucl_dist.storage import read_text
+
+log = logging.getLogger(__name__)
 
 DATASETS = [name for name in get_args(Dataset) if name != "folder"]
 
@@ -113,10 +117,27 @@ class Opened:
 def opened(run: Run, config: Config, own_data: bool) -> Iterator[Opened]:
     ranks = Ranks(config.train)
     prepared = ranks.once(lambda: prepare(config.data))
-    if own_data and prepared.manifest.fingerprint != run.identity()["data fingerprint"]:
+    samples = select(prepared.manifest, config)
+    if own_data:
+        _check_own_data(run, config, prepared, samples)
+    with closing(Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())) as pixels:
+        yield Opened(prepared, samples, Encoding(config, pixels, ranks))
+
+
+def _check_own_data(run: Run, config: Config, prepared: Prepared, samples: Samples) -> None:
+    identity, encoding = run.identity(), prepared.manifest.encoding(prepared.loader)
+    if prepared.manifest.fingerprint != identity["data fingerprint"]:
         raise UserError(
-            f"{config.data.source} does not hold the images and tasks that the run had.\n"
+            f"{config.data.source}, read with these data keys, does not hold the images and tasks that the run had.\n"
             "Point data.root at those, or score on other data with --on."
         )
-    with closing(Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())) as pixels:
-        yield Opened(prepared, select(prepared.manifest, config), Encoding(config, pixels, ranks))
+    if np.isin(samples.test, np.concatenate(select(prepared.manifest, stored_config(run)).train)).any():
+        raise UserError(
+            "These data keys would score images that the run trained on. Set data.validation when you train."
+        )
+    if encoding != identity["data encoding"]:
+        log.warning(
+            "The run's pixels were %s and these are %s, so scores will differ a little.",
+            identity["data encoding"],
+            encoding,
+        )

@@ -9,7 +9,7 @@ from typing import Any
 
 from ucl_dist.errors import UserError
 from ucl_dist.reporting.published import Published, published_for
-from ucl_dist.runs import FORMAT, Identity, Run, benchmark_name, differences, identity_hash, method_name
+from ucl_dist.runs import FORMAT, Identity, Run, benchmark_name, differences, identity_hash, method_name, target_name
 from ucl_dist.storage import read_json
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class Group:
     seeds: list[int] = field(default_factory=list)
     unfinished: int = 0
     published: Published | None = None
+    dataset: str = ""  # its folder's name
 
     def spread(self, key: str) -> tuple[float | None, float | None]:
         """The mean and the sample deviation over seeds, or None where undefined."""
@@ -44,10 +45,13 @@ class Group:
 def compare(runs: Sequence[Run], protocol: str | None = None, on: str | None = None) -> list[Group]:
     """With `on`, the scores are those that `ucl-dist eval --on` left for each run's last encoder."""
     groups: dict[str, Group] = {}
+    on = on and target_name(on)
     entries = [(run, *entry) for run in runs for entry in _scored(run, on)]
     for run, identity, results in sorted(entries, key=lambda entry: entry[2] is None):
         seed = identity.pop("seed")
-        group = groups.setdefault(identity_hash(identity), Group(identity))
+        group = groups.setdefault(
+            identity_hash(identity), Group(identity, dataset=run.record()["starts"][0]["dataset"])
+        )
         if seed in group.seeds:
             log.warning("Left out %s: another folder holds the same run.", run.path)
             continue
@@ -91,7 +95,7 @@ def _name(groups: list[Group]) -> None:
         for family in families.values():
             keys = {key for other in family for key in differences(family[0].identity, other.identity) if counts(key)}
             for group in family:
-                words = [f"{key}={_short(key, group.identity.get(key))}" for key in sorted(keys)]
+                words = [_word(group, key) for key in sorted(keys)]
                 suffixes[id(group)] = f" ({', '.join(words)})" if words else ""
         return suffixes
 
@@ -104,7 +108,12 @@ def _name(groups: list[Group]) -> None:
         group.method = method_name(group.identity) + suffixes[id(group)]
 
 
-def _short(key: str, value: Any) -> str:
+def _word(group: Group, key: str) -> str:
+    value: Any = group.identity.get(key)
+    if key == "data fingerprint":
+        return f"data {group.dataset} {value[:8]}"
     if key.endswith("fingerprint"):
-        return str(value)[:8]
-    return "+".join(source[:8] for source in value) if key == "plug-in source" else str(value)
+        value = value[:8]
+    elif key == "plug-in source":
+        value = "+".join(source[:8] for source in value)
+    return f"{key}={value}"

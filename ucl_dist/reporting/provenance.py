@@ -26,7 +26,7 @@ def commit() -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def provenance(device: str, processes: int, loader: str) -> dict[str, Any]:
+def provenance(device: str, processes: int, loader: str, dataset: str) -> dict[str, Any]:
     versions = {"ucl-dist": ucl_dist.__version__, "python": platform.python_version()}
     for name in ("torch", "torchvision", "accelerate", "numpy", "pillow", "ffcv"):
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -36,6 +36,7 @@ def provenance(device: str, processes: int, loader: str) -> dict[str, Any]:
         "device": device,
         "processes": processes,
         "loader": loader,
+        "dataset": dataset,  # its folder's name
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "commit": commit(),
         "versions": versions,

@@ -81,15 +81,13 @@ def cheng(benchmark: str, method: str) -> Published | None:
 
 def published_for(identity: Identity, results: dict[str, Any], protocol: str) -> Published | None:
     benchmark, method, images = benchmark_name(identity), method_name(identity), results["images"]
-    if (sum(images["stream"]), images["test"]) != IMAGES.get(benchmark):
+    if results["class_list"] or (sum(images["stream"]), images["test"]) != IMAGES.get(benchmark):
         return None
     if benchmark in SPLITS:
         figure, presets, keys = cheng(benchmark, method), method.split("+"), []
     else:
-        from ucl_dist.data.layouts.imagenet import CMC
-
         weight = identity.get("objective.tcr_weight", -1)
-        if weight not in IMAI or results["classes"] != sorted(CMC):
+        if weight not in IMAI:
             return None
         figure = Published(
             IMAI[weight], None, "Imai et al., 2024, supplement; it does not state its evaluation protocol"

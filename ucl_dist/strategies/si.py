@@ -46,7 +46,9 @@ class SI(Strategy):
         return {"si": self.options.weight * (self.importance * moved.square()).sum()}
 
     def adjust_gradients(self, step: Step) -> None:
-        gradient = _flat([w.grad.clamp_(-1, 1) for w in _weights(step.learner.backbone) if w.grad is not None])
+        for gradient in step.learner.gradients():  # the heads' too, though only the backbone is held in place
+            gradient.clamp_(-1, 1)
+        gradient = _flat([w.grad for w in _weights(step.learner.backbone) if w.grad is not None])
         self.contribution.addcmul_(gradient, gradient, value=self.options.rate)
 
     def end_task(self, learner: Learner, task: int) -> None:

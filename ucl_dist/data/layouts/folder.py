@@ -1,5 +1,6 @@
 """A user's own images: class folders, or one folder of unlabelled images for each task."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,8 @@ def class_folders(root: Path, data: Data, only: Sequence[str] | None = None) -> 
     if train_folder is None:
         if nested := [path for path in subfolders(root).values() if split_folder(path, TRAIN)]:
             raise UserError(f"{listing(nested)}: each is a dataset with its own splits. Point at one of them.")
+        if only is None:
+            _check_no_split_among_classes(root)
         return _hold_out(_in_name_order(root, only), data)
 
     known = TRAIN + VALIDATION + TEST
@@ -64,6 +67,19 @@ def class_folders(root: Path, data: Data, only: Sequence[str] | None = None) -> 
     if only is None:
         check_classes(train, test, [*train, *test.keys() - train.keys()])
     return train, test
+
+
+def _check_no_split_among_classes(root: Path) -> None:
+    """A folder such as `seg_test` that holds the same folders as its neighbour, or its neighbours' names."""
+    folders = subfolders(root)
+    for name, path in folders.items():
+        if re.search(r"train|test|val", name, re.I) and (inside := subfolders(path).keys() - {name}):
+            beside = {inner for other in folders.values() if other != path for inner in subfolders(other)}
+            if inside & folders.keys() or len(inside & beside) > 1:
+                raise UserError(
+                    f"{path} looks like a split and not a class: it holds {listing(sorted(inside))}.\n"
+                    "Name the splits `train` and `test`, or, if it is a class, list the classes in data.classes=FILE."
+                )
 
 
 def _in_name_order(split: Path, only: Sequence[str] | None) -> dict[str, list[str]]:
