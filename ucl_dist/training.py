@@ -138,6 +138,7 @@ def _failure_noted(run: Run, trainer: Trainer) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the step's activations
             total = torch.cuda.get_device_properties(trainer.ranks.device).total_memory
             allowed = int(total * torch.cuda.get_per_process_memory_fraction())
             raise out_of_memory(trainer.learner, trainer.encoding, allowed) from error
