@@ -28,12 +28,12 @@ from ucl_dist.reporting.monitor import Monitor
 from ucl_dist.reporting.provenance import provenance
 from ucl_dist.reporting.summary import headline, show_results
 from ucl_dist.reporting.trackers import check_trackers
-from ucl_dist.runs import FORMAT, Run, identify
+from ucl_dist.runs import FORMAT, Identity, Run, identify
 from ucl_dist.storage import locked, write_json
 
 log = logging.getLogger(__name__)
 
-COMPILE_FROM = 3e10  # input pixels in a run, above which compiling on a GPU repays its time
+COMPILE_FROM = 3e10  # input pixels in a run, from which compiling on a GPU should repay its time
 
 
 def train(config: Config) -> Run:
@@ -57,20 +57,7 @@ def train(config: Config) -> Run:
         if not ranks.once(claim):
             trainer = build_trainer(config, prepared, samples, stream, ranks)
             stack.enter_context(closing(trainer.encoding.pixels))
-            device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
-            ranks.once(
-                lambda: run.begin(
-                    config, identity, provenance(device, ranks.size, prepared.loader, config.data.source.name)
-                )
-            )
-            log.info(
-                "Run: %s\n%d x %s, %s, loader %s.",
-                run.path,
-                ranks.size,
-                device,
-                ranks.precision,
-                prepared.loader,
-            )
+            ranks.once(lambda: _begin(run, config, identity, ranks, prepared.loader))
             log.info("%s", samples.describe())
             with _failure_noted(run, trainer):
                 monitor = Monitor(config, stream.ticks)
@@ -102,6 +89,12 @@ def build_trainer(config: Config, prepared: Prepared, samples: Samples, stream: 
     compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
     pixels = Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())
     return Trainer(learner, Encoding(config, pixels, ranks), samples.labels, compiled)
+
+
+def _begin(run: Run, config: Config, identity: Identity, ranks: Ranks, loader: str) -> None:
+    device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
+    run.begin(config, identity, provenance(device, ranks.size, loader, config.data.source.name))
+    log.info("Run: %s\n%d x %s, %s, loader %s.", run.path, ranks.size, device, ranks.precision, loader)
 
 
 def _finish(loop: Loop, prepared: Prepared) -> None:

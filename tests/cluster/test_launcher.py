@@ -39,6 +39,7 @@ def test_a_dry_run_prints_both_scripts_and_writes_nothing(tiny, capsys):
         "mem=64G",
         "qos=low",
         "requeue",
+        "signal=USR2@120",
         "array=0-2%3",
     ):
         assert f"#SBATCH --{line}\n" in train
