@@ -66,7 +66,7 @@ class Ranks:
             raise RunError(f"WORLD_SIZE is {expected}, and Accelerate found {self.size} processes.")
         if gpu:
             torch.backends.cudnn.benchmark = True
-        else:
+        elif train.micro_batch is None:
             keep_freed_memory()
 
     @property
