@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.tiny import CHECKOUT, assert_same_run, command, environment, own_processes
+from tests.tiny import CHECKOUT, PRECISE, assert_same_run, command, environment, own_processes
 from ucl_dist.cli import main
 from ucl_dist.runs import Run, find_runs
 
@@ -65,12 +65,10 @@ def test_real_imagenet100_is_built_and_trained_on_three_processes(real):
 
 def test_torchrun_gives_the_run_of_one_process(tiny):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "ucl_dist"]
-    subprocess.run(
-        [*launcher, "train", *tiny.arguments("train.precision=fp64", name="two")], env=environment(), check=True
-    )
+    subprocess.run([*launcher, "train", *tiny.arguments(*PRECISE, name="two")], env=environment(), check=True)
     two = Run(tiny.folder / "two")
     assert two.results()["world_size"] == 2
-    assert_same_run(two, tiny.train("train.precision=fp64"), exact=False)
+    assert_same_run(two, tiny.train(*PRECISE), exact=False)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from ucl_dist.engine.ranks import Ranks
 from ucl_dist.runs import Run
 
 CHECKOUT = Path(ucl_dist.__file__).parent.parent
+# A network this narrow doubles a rounding error with every step at the papers' rates, so comparisons go slowly.
+PRECISE = ("train.precision=fp64", "optimizer.lr=3e-6")
 KEYS = [
     *("data.tasks=3", "data.size=16", "data.loader=direct", "stream.batch=5", "model.stem=cifar", "model.width=2"),
     *("eval.k=3", "eval.bank_per_class=null", "eval.test_per_class=null", "train.device=cpu"),
@@ -101,14 +103,18 @@ def losses(run):
 
 def assert_same_run(one, other, exact):
     """Losses, weights, momentum, memory and scores: bit for bit, or to fp64 rounding."""
-    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-6, "atol": 1e-7}
+
+    def assert_close(a, b, name):
+        # Training amplifies rounding, and in proportion to a tensor's size, not to each element's.
+        np.testing.assert_allclose(a, b, 0, 0 if exact else 1e-6 * max(1, np.abs(a * 1.0).max(initial=0)), err_msg=name)
+
     for key in ("step", "task", "lr", "crops"):
         assert [line[key] for line in one.metrics()] == [line[key] for line in other.metrics()]
-    np.testing.assert_allclose(losses(one), losses(other), **tolerance)
+    assert_close(np.array(losses(one)), losses(other), "losses")
     first, second = final_state(one), final_state(other)
     assert first.keys() == second.keys()
     for name in first:
-        np.testing.assert_allclose(first[name], second[name], **tolerance, err_msg=name)
+        assert_close(first[name], second[name], name)
     assert one.results()["knn"] == other.results()["knn"]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.engine.test_invariants import METHODS
-from tests.tiny import assert_same_run, final_state, losses
+from tests.tiny import PRECISE, assert_same_run, final_state, losses
 from ucl_dist.data import pixels
 from ucl_dist.errors import UserError
 
@@ -18,7 +18,7 @@ GPU = "train.device=cuda"
 
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_a_gpu_gives_the_run_of_a_cpu(tiny, method):
-    words = [*method, "train.precision=fp64", "stream.epochs=1", "optimizer.lr=0.0001"]
+    words = [*method, *PRECISE, "stream.epochs=1"]
     assert_same_run(tiny.train(*words), tiny.train(*words, GPU, name="gpu"), exact=False)
 
 
@@ -37,7 +37,7 @@ def test_mixed_precision_trains_and_resumes(tiny, method, precision):
     "method", [("mcc", "model.bn_views=2", "train.micro_batch=8"), ("folder_split", "cassle", "atd")], ids=" ".join
 )
 def test_three_ranks_give_the_run_of_one(tiny, pool, method):
-    words = [*method, "train.precision=fp64"]
+    words = [*method, *PRECISE]
     alone = tiny.train(*words, "train.micro_batch=null")
     assert_same_run(alone, tiny.train(*words, GPU, name="three", on=pool(3)), exact=False)
 
@@ -64,9 +64,9 @@ def test_fp16_gradients_reach_strategies_unscaled(tiny):
 
 
 def test_pixels_from_the_host_are_those_that_stay_on_the_device(tiny):
-    resident = tiny.train(GPU, "train.precision=fp64")
+    resident = tiny.train(GPU, *PRECISE)
     with patch.object(pixels, "RESIDENT_BYTES", 0):
-        assert_same_run(resident, tiny.train(GPU, "train.precision=fp64", name="streamed"), exact=False)
+        assert_same_run(resident, tiny.train(GPU, *PRECISE, name="streamed"), exact=False)
 
 
 @pytest.mark.parametrize(("method", "expected"), [(("mcc", "memory.capacity=8"), 1), (("folder_split", "lump"), 0)])
@@ -86,7 +86,7 @@ def test_the_host_waits_for_the_device_only_to_evict(tiny, method, expected):
 @pytest.mark.parametrize("keys", [(), ("model.bn_views=2",), ("model.bn_views=2", "train.micro_batch=20")], ids=str)
 def test_compiling_changes_nothing(tiny, keys):
     torch.compiler.reset()
-    words = [GPU, "train.precision=fp64", "optimizer.lr=0.0001", *keys]
+    words = [GPU, *PRECISE, *keys]
     assert_same_run(tiny.train(*words), tiny.train(*words, "train.compile=true", name="compiled"), exact=False)
 
 

@@ -1,12 +1,9 @@
-"""The same experiment on any number of processes, in any number of pieces, however it is interrupted.
-
-A network this narrow doubles a rounding error with every step at the papers' rates, so longer runs use a lower one.
-"""
+"""The same experiment on any number of processes, in any number of pieces, however it is interrupted."""
 
 import numpy as np
 import pytest
 
-from tests.tiny import assert_same_run, final_state, losses
+from tests.tiny import PRECISE, assert_same_run, final_state, losses
 from ucl_dist.config.presets import PRESETS, kind
 from ucl_dist.registry import OBJECTIVES, STRATEGIES
 
@@ -31,7 +28,7 @@ def test_the_methods_here_cover_the_registries(tiny):
 @pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_three_ranks_give_the_run_of_one(tiny, pool, method):
-    words = [*method, "train.precision=fp64", "stream.epochs=1", "optimizer.lr=0.0001"]
+    words = [*method, *PRECISE, "stream.epochs=1"]
     three = tiny.train(*words, name="three", on=pool(3))
     assert three.results()["world_size"] == 3
     assert_same_run(tiny.train(*words), three, exact=False)
@@ -39,7 +36,7 @@ def test_three_ranks_give_the_run_of_one(tiny, pool, method):
 
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(tiny, method):
-    words = [*method, "train.gradient_cosine=true", "eval.every_steps=4"]
+    words = [*method, "optimizer.lr=0.001", "train.gradient_cosine=true", "eval.every_steps=4"]
     unbroken = tiny.train(*words, name="unbroken")
     ends = [one["step"] for one in unbroken.results()["evaluations"] if one["row"] is not None]
     # At a boundary, and inside the next task: online, that is between the rehearsal steps of one batch.
@@ -86,13 +83,13 @@ def test_every_rank_has_the_gradients_and_the_memory_of_one_process(tiny, pool, 
 @pytest.mark.xdist_group("pool")
 def test_a_rank_without_rows_takes_part(tiny, pool):
     words = ["folder_split", "supervised", "stream.batch=2", "stream.epochs=1", "stream.per_task=4"]
-    words.append("train.precision=fp64")
+    words += PRECISE
     assert_same_run(tiny.train(*words), tiny.train(*words, name="three", on=pool(3)), exact=False)
 
 
 @pytest.mark.xdist_group("pool")
 def test_a_run_stopped_on_two_processes_goes_on_with_three_and_then_one(tiny, pool):
-    words = ["train.precision=fp64", "memory.capacity=8", "optimizer.lr=0.0001"]
+    words = [*PRECISE, "memory.capacity=8"]
     tiny.train(*words, "train.stop_after=5", on=pool(2))
     tiny.train(*words, "train.stop_after=11", on=pool(3))
     moved = tiny.train(*words)
@@ -105,7 +102,7 @@ def test_a_run_stopped_on_two_processes_goes_on_with_three_and_then_one(tiny, po
     "method", [("mcc", "model.bn_views=1"), ("folder_split", "der", "cassle", "atd", "agem")], ids=" ".join
 )
 def test_micro_batches_change_neither_weights_nor_running_statistics(tiny, pool, method):
-    words = [*method, "train.precision=fp64", "stream.epochs=1"]
+    words = [*method, *PRECISE, "stream.epochs=1"]
     whole = tiny.train(*words)
     assert_same_run(whole, tiny.train(*words, "train.micro_batch=15", name="pieces"), exact=False)
     assert_same_run(whole, tiny.train(*words, "train.micro_batch=8", name="spread", on=pool(3)), exact=False)

@@ -5,7 +5,7 @@ import torch
 import torchvision
 from torch import nn
 
-from tests.tiny import CHECKOUT, assert_same_run, losses
+from tests.tiny import CHECKOUT, PRECISE, assert_same_run, losses
 from ucl_dist.config import load_config
 from ucl_dist.config.schema import Model
 from ucl_dist.engine.learner import Learner
@@ -54,11 +54,11 @@ def test_a_timm_network_with_its_own_batch_norm_runs_distributed(tiny, pool):
     words = [
         "folder_split",
         "model.backbone=timm/test_efficientnet",
-        "train.precision=fp64",
+        *PRECISE,
         "stream.epochs=1",
         "data.size=32",
     ]
-    words += ["optimizer.lr=0.0001", "stream.per_task=5"]
+    words += ["stream.per_task=5"]
     assert_same_run(tiny.train(*words), tiny.train(*words, name="three", on=pool(3)), exact=False)
 
 
@@ -93,7 +93,7 @@ def plugin(tmp_path):
 @pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize("keys", [["strategies.pfr.weight=2"], ["objective.name=spread", "model.backbone=two_convs"]])
 def test_the_documented_plug_ins_run_distributed_and_resume(tiny, pool, plugin, keys):
-    words = ["folder_split", "train.precision=fp64", "optimizer.lr=0.001", f"plugins=[{plugin}]"]
+    words = ["folder_split", *PRECISE, f"plugins=[{plugin}]"]
     alone = tiny.train(*words, *keys)
     assert losses(alone) != losses(tiny.train(*words, name="plain"))
     tiny.train(*words, *keys, "train.stop_after=8", name="three", on=pool(3))

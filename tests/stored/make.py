@@ -9,9 +9,9 @@ from pathlib import Path
 import yaml
 
 from tests.images import write_classes
-from tests.tiny import Tiny
+from tests.tiny import PRECISE, Tiny
 
-WORDS = ("folder_split", "lump", "atd", "data.loader=ffcv", "train.precision=fp64", "stream.epochs=1")
+WORDS = ("folder_split", "lump", "atd", "data.loader=ffcv", *PRECISE, "stream.epochs=1")
 SMALLEST = ("model.width=1", "model.projector_hidden=4", "model.projector_dim=4", "model.predictor_hidden=2")
 
 

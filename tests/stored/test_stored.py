@@ -11,7 +11,7 @@ from ucl_dist.evaluation.rescore import rescore
 from ucl_dist.runs import Run, identity_hash
 
 # Each archive, and the hash that names its run's default folder.
-RELEASED = {"format-1": "53a91d6175"}
+RELEASED = {"format-1": "9c48b2f3bb"}
 
 
 @pytest.mark.parametrize("name", RELEASED)

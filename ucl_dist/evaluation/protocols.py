@@ -38,7 +38,7 @@ def score(
 
     def embed(network: nn.Module, bank: np.ndarray, test: np.ndarray) -> tuple[Bank, Tensor]:
         share, queries = encoding.embed_share(network, bank, poll), encoding.embed(network, test, poll)
-        if ranks.highest([int(not (share.sum().isfinite() and queries.sum().isfinite()))])[0]:
+        if ranks.highest([int(not (share.norm().isfinite() and queries.norm().isfinite()))])[0]:
             raise RunError("The encoder's features are not finite, so it cannot be scored. Lower optimizer.lr.")
         return Bank(unit_(share), bank[ranks.rank :: ranks.size]), unit_(queries)
 
