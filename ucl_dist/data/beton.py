@@ -9,25 +9,25 @@ import errno
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-import torch
 
 from ucl_dist.data.manifest import RAW_PIXELS
 from ucl_dist.errors import RunError, UserError
 
-_threads = torch.get_num_threads()
 try:
-    from ffcv.fields import IntField, RGBImageField
-    from ffcv.libffcv import imdecode
-    from ffcv.memory_allocator import MemoryAllocator
-    from ffcv.reader import Reader
-    from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
+    # Importing FFCV would leave PyTorch one thread, and setting the count back breaks MKL's batched LU.
+    with patch("torch.set_num_threads"):
+        from ffcv.fields import IntField, RGBImageField
+        from ffcv.libffcv import imdecode
+        from ffcv.memory_allocator import MemoryAllocator
+        from ffcv.reader import Reader
+        from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
 except (ImportError, OSError) as error:
     raise UserError(
         f"FFCV is installed, and does not load: {error}. Reinstall it, or use data.loader=direct."
     ) from error
-torch.set_num_threads(_threads)  # importing FFCV sets it to 1
 
 JPEG = 0  # FFCV's code for the mode of an image
 
