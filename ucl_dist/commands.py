@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 
 from ucl_dist.errors import RunError, UserError
 from ucl_dist.processes import spawn
@@ -73,17 +75,17 @@ def report(options: Namespace) -> None:
 
     if options.plots and options.plots.suffix.lower() != ".pdf":
         raise UserError(f"--plots writes a PDF, so end the name in .pdf, not {options.plots}.")
-    console.stderr = options.format != "table"  # so that warnings stay out of a redirected table
-    groups = compare(find_runs(options.runs), options.protocol, options.on)
+    with redirect_stdout(sys.stderr):  # so that messages stay out of a table that is sent to a file
+        groups = compare(find_runs(options.runs), options.protocol, options.on)
+        if options.plots:
+            from ucl_dist.reporting.figures import write_comparison
+
+            write_comparison(groups, options.plots)
+            log.info("Wrote %s", options.plots)
     if options.format == "table":
         show_table(groups, options.transfer)
     else:
         print(FORMATS[options.format](groups, options.transfer), end="")
-    if options.plots:
-        from ucl_dist.reporting.figures import write_comparison
-
-        write_comparison(groups, options.plots)
-        log.info("Wrote %s", options.plots)
 
 
 def evaluate(options: Namespace) -> int | None:
