@@ -130,13 +130,35 @@ def collectives_of_a_step(tiny):
 
         with patch.multiple(dist, **{name: counted(name) for name in originals}):
             run.run()
-        return dict(calls), sum(isinstance(m, torch.nn.BatchNorm2d) for m in run.learner.backbone.modules())
+        layers = [m for m in run.learner.modules() if isinstance(m, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
+        return dict(calls), len(layers)
 
 
 @pytest.mark.xdist_group("pool")
-def test_a_step_has_two_collectives_a_layer_one_for_features_and_one_for_gradients(tiny, pool):
+def test_a_step_has_two_collectives_a_layer_and_four_more(tiny, pool):
     calls, layers = pool(2).run(collectives_of_a_step, tiny)[0]
-    assert calls == {"all_reduce": 2 * layers, "all_gather": 2}
+    # Features and embeddings are gathered, and on a CPU the weights' gradients. The features' gradient is reduced.
+    assert calls == {"all_reduce": 2 * layers + 1, "all_gather": 3}
+
+
+def rows_projected(tiny, last):
+    with tiny.trainer("train.precision=fp64") as run:
+        rows, layers = [], run.learner.objective.projector.layers
+        layers.extend([last] if last else [])
+        layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+        step = run.run()
+        return rows, step.embeddings.detach().numpy()
+
+
+@pytest.mark.xdist_group("pool")
+@pytest.mark.parametrize(
+    ("last", "shares"), [(None, [7, 7, 6]), (torch.nn.Dropout(), [20] * 3), (torch.nn.Softmax(0), [20] * 3)], ids=str
+)
+def test_ranks_share_the_projectors_work_unless_that_would_change_its_result(tiny, pool, last, shares):
+    _, expected = rows_projected(tiny, last)
+    for (rows, embeddings), share in zip(pool(3).run(rows_projected, tiny, last), shares, strict=True):
+        assert rows == [share]
+        np.testing.assert_allclose(embeddings, expected, atol=1e-9)
 
 
 def test_micro_batches_hold_the_activations_of_one_group(tiny):

@@ -39,6 +39,12 @@ def evaluating(network: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+def collect(rows: Tensor, layout: Layout, ranks: Ranks) -> Tensor:
+    """From this rank's outputs, pass by pass, to all ranks' in the order of the rows."""
+    gathered = ranks.gather(rows.to(ranks.dtype), layout.counts)
+    return gathered if layout.restore is None else gathered.index_select(0, upload(layout.restore, rows.device))
+
+
 class Encoding:
     def __init__(self, config: Config, pixels: Pixels, ranks: Ranks) -> None:
         self.config, self.pixels, self.ranks = config, pixels, ranks
@@ -97,9 +103,7 @@ class Encoding:
             replayed = len(batch.pixels) > 1 and torch.is_grad_enabled()
             output = checkpoint(forward, pixels, use_reentrant=False) if replayed else forward(pixels)
             outputs.append(output[: len(one.rows)])
-        features = self.ranks.gather(torch.cat(outputs).to(self.ranks.dtype), batch.layout.counts)
-        if batch.layout.restore is not None:
-            features = features.index_select(0, upload(batch.layout.restore, features.device))
+        features = collect(torch.cat(outputs), batch.layout, self.ranks)
         sets = features.split([images * views for images, views in batch.shapes])
         return [rows.unflatten(0, shape) for rows, shape in zip(sets, batch.shapes, strict=True)]
 

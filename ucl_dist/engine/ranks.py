@@ -123,6 +123,10 @@ class Ranks:
         """All ranks' rows, of which rank r has `counts[r]`. Gradients flow back to their owner."""
         return rows if self.size == 1 else _Gather.apply(rows, list(counts), self.rank)
 
+    def fan_out(self, whole: Tensor) -> Tensor:
+        """For a tensor that all ranks have, and of which each goes on with a part. All get its whole gradient."""
+        return _FanOut.apply(whole, self)
+
 
 def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """A ring adds each element in an order that depends on its place, and DDP moves gradients to other places
@@ -148,6 +152,18 @@ class _Gather(torch.autograd.Function):
         # Every rank computed the same loss, so its own slice is already the whole gradient of its rows.
         # The factor undoes the mean that DDP then takes over ranks.
         return gradient.split(ctx.counts)[ctx.rank] * len(ctx.counts), None, None
+
+
+class _FanOut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # The parts' results were gathered, so their gradients carry that factor.
+        return ctx.ranks.sum_((gradient / ctx.ranks.size).contiguous()), None
 
 
 def pick_gpu(environment: Mapping[str, str], visible: int) -> tuple[int, str]:

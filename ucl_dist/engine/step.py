@@ -17,6 +17,7 @@ from ucl_dist.data.streams import Tick
 from ucl_dist.engine.batchnorm import statistics_frozen
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.optimiser import learning_rate
+from ucl_dist.engine.projection import project
 from ucl_dist.errors import UserError
 from ucl_dist.seeds import generator
 
@@ -128,4 +129,4 @@ class Step:
         features = self._trainer.encoding.features(batch, self.learner.backbone, track, call)
         self.features = dict(zip(self.crops, features, strict=True))
         with nullcontext() if precise else ranks.autocast():
-            self.embeddings = self.learner.objective.projector(self.features["main"]).to(ranks.dtype)
+            self.embeddings = project(self.learner.objective.projector, self.features["main"], ranks)

@@ -1,4 +1,4 @@
-"""Projectors and predictors. They run on the whole step's features."""
+"""Projectors and predictors."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,0 +1,27 @@
+"""The projector, with each rank doing its share."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ucl_dist.data.pixels import upload
+from ucl_dist.engine.batchnorm import GroupedBatchNorm
+from ucl_dist.engine.crops import lay_out
+from ucl_dist.engine.encoding import collect
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.models.heads import Head
+
+# Any other layer might mix rows or draw random numbers, so a projector with one runs whole on every rank.
+SPLITTABLE = (nn.Linear, nn.BatchNorm1d, nn.ReLU)
+
+
+def project(head: nn.Module, features: Tensor, ranks: Ranks) -> Tensor:
+    """`head(features)`, for [images, views, width] that are the same on every rank."""
+    if ranks.size == 1 or type(head) is not Head or any(type(layer) not in SPLITTABLE for layer in head.layers):
+        return head(features).to(ranks.dtype)
+    images, views, _ = features.shape
+    layout = lay_out(((images, views),), head.bn_views, None, ranks.rank, ranks.size)
+    [one] = layout.passes
+    rows = ranks.fan_out(features.flatten(0, 1)).index_select(0, upload(one.rows, features.device))
+    with GroupedBatchNorm(one.local, one.total, ranks):
+        own = head.layers(rows if len(rows) else F.pad(rows, (0, 0, 0, 1)))[: len(rows)]
+    return collect(own, layout, ranks).unflatten(0, (images, views))
