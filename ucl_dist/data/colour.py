@@ -19,20 +19,21 @@ def blend_(crops: Tensor, factor: Tensor, to_gray: Tensor, to_mean: Tensor) -> N
     """
     gray = luma(crops)
     mean = gray.mean(2, keepdim=True)
-    crops.mul_(factor).add_(gray.mul_(to_gray).add_(mean * to_mean)).clamp_(0, 1)
+    torch.addcmul(gray.mul_(to_gray).add_(mean * to_mean), crops, factor, out=crops).clamp_(0, 1)
 
 
 def turn_hue_(crops: Tensor, turn: Tensor) -> None:
     """Rotate the HSV hue by `turn` of a circle, [crops, 1, 1], without a branch on the wheel's sector."""
     red, green, blue = crops.split(1, dim=1)
-    low = torch.minimum(torch.minimum(red, green), blue)
-    chroma = torch.maximum(torch.maximum(red, green), blue).sub_(low)
+    low, high = crops.amin(1, keepdim=True), crops.amax(1, keepdim=True)
+    chroma = high - low
     # The way from red along the wheel, in sixths, is 1 + (g + b - r - low) / chroma, towards the larger of g, b.
     hue = (green + blue).sub_(red).sub_(low).div_(chroma.clamp(min=1e-12)).add_(1).copysign_(green - blue)
     primaries = torch.arange(3, device=crops.device, dtype=crops.dtype)[:, None] / 3
     away = torch.add(turn - primaries, hue, alpha=1 / 6, out=crops)
     # A channel is full within a sixth of a turn of its primary, and off beyond a third.
-    away.sub_(away.round()).abs_().mul_(-6).add_(2).clamp_(0, 1).mul_(chroma).add_(low)
+    away.sub_(away.round()).abs_().clamp_(1 / 6, 1 / 3)
+    torch.addcmul(high.add_(chroma), away, chroma, value=-6, out=crops)
 
 
 def solarised(crops: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ucl_dist.data.resample import gaussian_blur, resized_crops
 DRAWS = 36  # uniform numbers that decide one crop
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 # Pixels that are worked on at a time: what fits a CPU's cache, or keeps a GPU busy in a few GB.
-CHUNK_PIXELS = {"cpu": 2**19, "cuda": 2**26}
+CHUNK_PIXELS = {"cpu": 2**20, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,7 @@ def render(images: Images, recipes: Recipes, views: Views, size: int, dtype: tor
         crops = resized_crops(images[rows], some.box, some.flip, size, views.interpolation == "bicubic", work)
         _jitter(crops.flatten(2), some, hue_place[rows])
         _finish(crops, some, views.blur_radius)
-        finished = result.new_empty(len(rows), size, size, 3)
-        finished.permute(0, 3, 2, 1).copy_(torch.addcmul(shift, crops, scale, out=crops))
+        finished = crops.mul_(scale).add_(shift).to(dtype).permute(0, 3, 2, 1)
         torch.index_select(finished, 0, upload(np.argsort(order), device), out=result[start : start + chunk])
     return result.permute(0, 3, 1, 2)
 
