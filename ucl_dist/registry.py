@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ucl_dist.config import Config, Options
-from ucl_dist.errors import UserError, unknown
+from ucl_dist.config import Config
+from ucl_dist.errors import UserError
 from ucl_dist.models import backbones
 from ucl_dist.objectives.barlow import BarlowTwins
 from ucl_dist.objectives.byol import BYOL
@@ -44,7 +44,6 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "vicreg": VICReg,
     "supervised": Supervised,
 }
-# Hooks run in this order, however the config names them, and then those of plug-ins.
 STRATEGIES: dict[str, type[Strategy]] = {
     "multitask": Multitask,
     "pnn": PNN,
@@ -68,27 +67,14 @@ class Registry:
         for path in plugins:
             self._add(path)
 
-    def objective(self, name: str) -> type[Objective]:
-        if name not in self.objectives:
-            raise unknown("objective", name, self.objectives)
-        return self.objectives[name]
-
-    def strategy(self, name: str) -> type[Strategy]:
-        if name not in self.strategies:
-            raise unknown("strategy", name, self.strategies)
-        return self.strategies[name]
-
     def backbone(self, name: str) -> backbones.Factory:
         return backbones.factory(name, self.backbones)
-
-    def in_order(self, strategies: dict[str, Options]) -> dict[str, Options]:
-        return {name: strategies[name] for name in self.strategies if name in strategies}
 
     def check(self, config: Config) -> None:
         """Refuse a composition that makes no sense."""
         self.backbone(config.model.backbone)
-        objective = self.objective(config.objective.name)
-        strategies = {name: self.strategy(name) for name in config.strategies}
+        objective = self.objectives[config.objective.name]
+        strategies = {name: self.strategies[name] for name in config.strategies}
         parts = {config.objective.name: objective, **strategies}
         growing = [name for name, strategy in strategies.items() if strategy.grows_backbone]
         for name, part in parts.items():

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from tests.tiny import environment
 from ucl_dist.config import load_config
+from ucl_dist.config.methods import OBJECTIVE_OPTIONS, STRATEGY_OPTIONS
 from ucl_dist.config.presets import DEFAULTS, PRESETS, kind
 from ucl_dist.config.text import flatten
 from ucl_dist.errors import UserError
+from ucl_dist.registry import OBJECTIVES, STRATEGIES
 from ucl_dist.runs import experiment, identity_hash
 from ucl_dist.sweeps import expand
 
@@ -149,10 +151,16 @@ def test_any_override_gives_a_config_or_a_message(key, value):
 
 def test_help_and_most_mistakes_do_not_wait_for_pytorch():
     script = """import sys; from ucl_dist.cli import main
-assert main(["train", "-c", "cifar10_seq", "stream.bacth=1"]) == 2
+for mistake in "stream.bacth=1 objective.wieght=1 objective.name=mc strategies.lump.alpha=0 strategies.lumb={}".split():
+    assert main(["train", "-c", "cifar10_seq", mistake]) == 2
 assert main(["configs"]) == main(["status"]) == 0
 assert "torch" not in sys.modules"""
     assert subprocess.run([sys.executable, "-c", script], env=environment()).returncode == 0
+
+
+def test_the_options_that_are_checked_early_are_the_methods_own():
+    assert {name: objective.Options for name, objective in OBJECTIVES.items()} == OBJECTIVE_OPTIONS
+    assert {name: strategy.Options for name, strategy in STRATEGIES.items()} == STRATEGY_OPTIONS
 
 
 def test_identity_has_the_experiment_and_not_the_machine():

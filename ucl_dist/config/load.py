@@ -1,14 +1,19 @@
 """From presets and overrides to a checked config."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
+from ucl_dist.config.methods import OBJECTIVE_OPTIONS, STRATEGY_OPTIONS
 from ucl_dist.config.presets import DEFAULTS, Layers, in_order, kind
 from ucl_dist.config.schema import Config, Data, Section
 from ucl_dist.config.text import Tree, flatten, parse_override
 from ucl_dist.errors import UserError, unknown
+
+if TYPE_CHECKING:
+    from ucl_dist.registry import Registry
 
 S = TypeVar("S", bound=Section)
 
@@ -33,22 +38,38 @@ def load_config(names: Sequence[str], overrides: Sequence[str] = ()) -> Config:
 def checked(tree: Tree) -> Config:
     # First what needs no PyTorch, so that most mistakes are reported at once.
     plugins = validated(Config, {**tree, "objective": {"name": ""}, "strategies": {}}).plugins
+    objectives, strategies = OBJECTIVE_OPTIONS, STRATEGY_OPTIONS
+    if plugins:
+        registry = _registry(plugins)
+        objectives = objectives | {name: part.Options for name, part in registry.objectives.items()}
+        strategies = strategies | {name: part.Options for name, part in registry.strategies.items()}
 
-    from ucl_dist.registry import Registry
-
-    registry = Registry(plugins)
     chosen = _section(tree, "objective", "objective.name=mcc")
+    named = {k: v for k, v in _section(tree, "strategies", "strategies.replay={}").items() if v is not None}
     if not isinstance(chosen.get("name"), str):
         raise UserError("No objective is set. Start from a benchmark: `ucl-dist configs` lists them.")
-    objective = validated(registry.objective(chosen["name"]).Options, chosen, "objective.")
-    strategies = {
-        name: validated(registry.strategy(name).Options, options, f"strategies.{name}.")
-        for name, options in _section(tree, "strategies", "strategies.replay={}").items()
-        if options is not None
+    if chosen["name"] not in objectives:
+        raise unknown("objective", chosen["name"], objectives)
+    for name in named:
+        if name not in strategies:
+            raise unknown("strategy", name, strategies)
+    methods = {
+        "objective": validated(objectives[chosen["name"]], chosen, "objective."),
+        "strategies": {
+            name: validated(options, named[name], f"strategies.{name}.")
+            for name, options in strategies.items()
+            if name in named
+        },
     }
-    config = validated(Config, {**tree, "objective": objective, "strategies": registry.in_order(strategies)})
-    registry.check(config)
+    config = validated(Config, {**tree, **methods})
+    _registry(plugins).check(config)
     return config
+
+
+def _registry(plugins: Sequence[Path]) -> "Registry":
+    from ucl_dist.registry import Registry
+
+    return Registry(plugins)
 
 
 def validated(model: type[S], tree: Any, prefix: str = "") -> S:

@@ -32,11 +32,11 @@ class Learner(nn.Module):
         self.backbone = build_backbone(registry.backbone(config.model.backbone), config.model)
         self.width = feature_width(self.backbone, config.model.backbone, config.data.size)
         seed_torch(config.seed, "objective")
-        self.objective = registry.objective(config.objective.name)(config.objective, self)
+        self.objective = registry.objectives[config.objective.name](config.objective, self)
         self.strategies = nn.ModuleDict()
         for name, options in config.strategies.items():
             seed_torch(config.seed, f"strategy {name}")
-            self.strategies[name] = registry.strategy(name)(options, self)
+            self.strategies[name] = registry.strategies[name](options, self)
 
     @property
     def hooks(self) -> list[Hooks]:

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ucl_dist.config.schema import ObjectiveOptions, Weight
+from ucl_dist.config.methods import BarlowTwinsOptions
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -19,11 +19,9 @@ def barlow_twins(a: Tensor, b: Tensor, off_diagonal: float, correction: int = 1)
 
 
 class BarlowTwins(Objective):
-    class Options(ObjectiveOptions):
-        off_diagonal: Weight = 0.005
-        """The weight of the redundancy term."""
+    Options = BarlowTwinsOptions
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: BarlowTwinsOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model = learner.config.model
         widths = [learner.width, model.projector_hidden or 2048, model.projector_dim or 2048]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ucl_dist.config.schema import ObjectiveOptions, Probability
+from ucl_dist.config.methods import BYOLOptions
 from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
@@ -17,14 +17,11 @@ from ucl_dist.objectives.simsiam import crossed_cosine
 class BYOL(Objective):
     """L = sum over both directions of 2 - 2 cos(predictor(z), the moving average's z of the other view)."""
 
-    class Options(ObjectiveOptions):
-        momentum: Probability = 0.99
-        """The moving average's momentum. It rises to 1 over each task, or over an online stream."""
-
+    Options = BYOLOptions
     per_image = True
     copies_backbone = True
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: BYOLOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model = learner.config.model
         dim = model.projector_dim or 256

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.schema import Positive
+from ucl_dist.config.methods import MCCOptions
 from ucl_dist.objectives.multi_crop import MultiCrop
 
 
@@ -23,9 +23,7 @@ def multi_crop_contrast(z: Tensor, temperature: float, leave_one_out: bool = Fal
 
 
 class MCC(MultiCrop):
-    class Options(MultiCrop.Options):
-        temperature: Positive = 0.07
-        """The softmax's temperature."""
+    Options = MCCOptions
 
     def invariance(self, z: Tensor) -> Tensor:
         return multi_crop_contrast(z, self.options.temperature)

@@ -1,12 +1,13 @@
 """What the multi-crop objectives share: EMP-SSL's projector, and the total coding rate."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.schema import ObjectiveOptions, Positive, Weight
+from ucl_dist.config.methods import MultiCropOptions
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -26,17 +27,10 @@ def total_coding_rate(z: Tensor, epsilon: float) -> Tensor:
 class MultiCrop(Objective):
     """L = weight * invariance(z) - tcr_weight * total_coding_rate(z)."""
 
-    class Options(ObjectiveOptions):
-        weight: Weight = 200.0
-        """The weight of the term that draws an image's views together: the papers' lambda."""
-        tcr_weight: Weight = 1.0
-        """The weight of the total coding rate."""
-        epsilon: Positive = 0.2
-        """The coding rate's distortion. It enters unsquared."""
-
+    Options: ClassVar[type[MultiCropOptions]] = MultiCropOptions
     views = (2, None)
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: MultiCropOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model = learner.config.model
         hidden = model.projector_hidden or 4096

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.schema import ObjectiveOptions, Positive, Probability, Weight
+from ucl_dist.config.methods import SCALEOptions
 from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
@@ -46,18 +46,11 @@ def forgetting(z: Tensor, past: Tensor) -> Tensor:
 
 
 class SCALE(Objective):
-    class Options(ObjectiveOptions):
-        temperature: Positive = 0.1
-        """The contrast's temperature."""
-        threshold: Probability | None = None
-        """Where between the mean and the largest similarity positives begin. Default: 0.1, or 0.3 if i.i.d."""
-        forgetting: Weight = 0.15
-        """The forgetting loss as a share of the contrast on the first step, which fixes its weight."""
-
+    Options = SCALEOptions
     copies_backbone = True
     weight: Tensor
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: SCALEOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model = learner.config.model
         widths = [learner.width, model.projector_hidden or learner.width, model.projector_dim or 128]

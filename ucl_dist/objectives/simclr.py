@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.schema import ObjectiveOptions, Positive
+from ucl_dist.config.methods import SimCLROptions
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -20,11 +20,9 @@ def nt_xent(z: Tensor, temperature: float) -> Tensor:
 
 
 class SimCLR(Objective):
-    class Options(ObjectiveOptions):
-        temperature: Positive = 0.2
-        """The softmax's temperature."""
+    Options = SimCLROptions
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: SimCLROptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model = learner.config.model
         widths = [learner.width, model.projector_hidden or 2048, model.projector_dim or 256]

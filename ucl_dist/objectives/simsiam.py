@@ -1,12 +1,9 @@
 """SimSiam (Chen and He, 2021)."""
 
-from typing import Annotated
-
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor, nn
 
-from ucl_dist.config.schema import ObjectiveOptions
+from ucl_dist.config.methods import SimSiamOptions
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -21,13 +18,10 @@ def crossed_cosine(predictions: Tensor, targets: Tensor) -> Tensor:
 class SimSiam(Objective):
     """L = -crossed_cosine(predictor(z), z)."""
 
-    class Options(ObjectiveOptions):
-        layers: Annotated[int, Field(ge=2, le=3)] = 2
-        """The projector: Madaan et al.'s with 2 layers, or MinRed's with 3."""
-
+    Options = SimSiamOptions
     per_image = True
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: SimSiamOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model, two = learner.config.model, options.layers == 2
         dim = model.projector_dim or 2048

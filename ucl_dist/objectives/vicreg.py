@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.schema import ObjectiveOptions, Weight
+from ucl_dist.config.methods import VICRegOptions
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -13,15 +13,9 @@ from ucl_dist.objectives.objective import Objective
 class VICReg(Objective):
     """MSE between the views, plus for each view mean relu(1 - std) and the squared covariances over dim."""
 
-    class Options(ObjectiveOptions):
-        invariance: Weight = 25.0
-        """The weight of the distance between views."""
-        variance: Weight = 25.0
-        """The weight of the hinge on each dimension's deviation, summed over both views."""
-        covariance: Weight = 1.0
-        """The weight of the covariances between dimensions."""
+    Options = VICRegOptions
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: VICRegOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         model = learner.config.model
         hidden = model.projector_hidden or 2048

@@ -1,15 +1,13 @@
 """Alternate Task Discrimination (Cheng et al., 2024)."""
 
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ucl_dist import config
-from ucl_dist.config.schema import Positive, Weight
+from ucl_dist.config.methods import ATDOptions
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
@@ -29,18 +27,11 @@ def discrimination(features: Tensor, tasks: Tensor, prototypes: Tensor, scale: f
 class ATD(Strategy):
     """The encoder steps with the discriminator frozen (equation 9), then the reverse (equation 10)."""
 
-    class Options(config.Options):
-        weight: Weight = 0.1
-        """The paper's lambda."""
-        scale: Positive = 10.0
-        """Cosines are multiplied by this to give logits."""
-        outputs: Literal["seen", "all"] = "seen"
-        """One output for each task so far, or for every task from the start."""
-
+    Options = ATDOptions
     needs_tasks = True
     needs_stream_rows = True
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: ATDOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         # Frozen, so that the encoder's step passes it by. Only `step.update` moves it.
         self.discriminator = nn.Linear(learner.width, learner.tasks, bias=False).requires_grad_(False)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ucl_dist import config
-from ucl_dist.config.schema import Weight
+from ucl_dist.config.methods import CaSSLeOptions
 from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
@@ -16,10 +16,7 @@ from ucl_dist.strategies.strategy import Strategy
 class CaSSLe(Strategy):
     """From the second task on, a predictor must recover the last task's embeddings from the present ones."""
 
-    class Options(config.Options):
-        weight: Weight = 1.0
-        """The weight of the objective's distillation loss."""
-
+    Options = CaSSLeOptions
     needs_tasks = True
     copies_backbone = True
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ucl_dist import config
-from ucl_dist.config.schema import Views, Weight
+from ucl_dist.config.methods import DEROptions
+from ucl_dist.config.schema import Views
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
@@ -19,14 +20,11 @@ class DER(Strategy):
     The output is the backbone's features, or the logits of a supervised objective.
     """
 
-    class Options(config.Options):
-        weight: Weight = 0.4
-        """The weight of the penalty."""
-
+    Options = DEROptions
     needs_memory = True
     needs_stream_rows = True
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: DEROptions, learner: Learner) -> None:
         super().__init__(options, learner)
         views = learner.config.views
         self.weak = Views(

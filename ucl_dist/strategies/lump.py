@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ucl_dist import config
-from ucl_dist.config.schema import Positive
+from ucl_dist.config.methods import LUMPOptions
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.step import Step
 from ucl_dist.strategies.strategy import Strategy
@@ -15,10 +15,7 @@ from ucl_dist.strategies.strategy import Strategy
 class LUMP(Strategy):
     """Each arriving view x becomes l x + (1 - l) r, with r a view from the memory and l ~ Beta(alpha, alpha)."""
 
-    class Options(config.Options):
-        alpha: Positive = 0.4
-        """The Beta distribution's parameter. One share is drawn for each step."""
-
+    Options = LUMPOptions
     needs_memory = True
     needs_stream_rows = True
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ucl_dist import config
+from ucl_dist.config.methods import ReplayOptions
 from ucl_dist.engine.step import Step
 from ucl_dist.strategies.strategy import Strategy
 
@@ -12,10 +12,7 @@ from ucl_dist.strategies.strategy import Strategy
 class Replay(Strategy):
     """Each step trains on the arriving images followed by a fresh draw from the memory."""
 
-    class Options(config.Options):
-        memory_only: bool = False
-        """MinRed's loop: a batch enters the memory first, and steps draw from the memory alone once it is full."""
-
+    Options = ReplayOptions
     needs_memory = True
 
     def plan(self, step: Step) -> None:

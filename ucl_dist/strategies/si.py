@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ucl_dist import config
-from ucl_dist.config.schema import Positive, Weight
+from ucl_dist.config.methods import SIOptions
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.strategies.strategy import Strategy
@@ -21,21 +20,14 @@ def _weights(backbone: nn.Module) -> list[Tensor]:
 class SI(Strategy):
     """weight * sum of importance * (theta - theta at the last task's end)^2, over the backbone."""
 
-    class Options(config.Options):
-        weight: Weight = 0.4
-        """The weight of the penalty: the paper's c."""
-        damping: Positive = 1.0
-        """Added to a weight's squared movement: the paper's xi."""
-        rate: Positive = 0.03
-        """A step adds this times the squared, clipped gradient to a weight's contribution."""
-
+    Options = SIOptions
     needs_tasks = True
     copies_backbone = True
     anchor: Tensor
     importance: Tensor
     contribution: Tensor
 
-    def __init__(self, options: Options, learner: Learner) -> None:
+    def __init__(self, options: SIOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         self.register_buffer("anchor", _flat(_weights(learner.backbone)).detach())
         self.register_buffer("importance", torch.zeros_like(self.anchor))
