@@ -12,9 +12,7 @@ import numpy as np
 
 import ucl_dist
 from ucl_dist import training
-from ucl_dist.data.build import prepare
-from ucl_dist.data.samples import select
-from ucl_dist.data.streams import Stream
+from ucl_dist.assembly import Assembly
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.runs import Run
@@ -58,14 +56,9 @@ class Tiny:
     def trainer(self, *words):
         """For stepping by hand."""
         config = self.config(*words)
-        prepared = prepare(config.data)
-        samples = select(prepared.manifest, config)
-        stream = Stream(config, samples.train)
-        trainer = training.build_trainer(config, prepared, samples, stream, Ranks(config.train))
-        try:
-            yield Stepper(trainer, stream, samples)
-        finally:
-            trainer.encoding.pixels.close()
+        assembly = Assembly(config, Ranks(config.train))
+        with assembly.trainer() as trainer:
+            yield Stepper(trainer, assembly.stream, assembly.samples)
 
 
 def _train(tiny, words, name):

@@ -4,25 +4,20 @@ import logging
 import platform
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
+from ucl_dist.assembly import Assembly
 from ucl_dist.config import Config
-from ucl_dist.data.build import Prepared, prepare
-from ucl_dist.data.pixels import Pixels
-from ucl_dist.data.samples import Samples, select
-from ucl_dist.data.streams import Stream
-from ucl_dist.engine.encoding import Encoding
+from ucl_dist.data.build import Prepared
 from ucl_dist.engine.footprint import out_of_memory
-from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.loop import Loop
-from ucl_dist.engine.ranks import Ranks, cores_per_rank
+from ucl_dist.engine.ranks import Ranks
 from ucl_dist.engine.signals import InterruptedRunError
 from ucl_dist.engine.trainer import Trainer
-from ucl_dist.errors import RunError, UserError
+from ucl_dist.errors import RunError
 from ucl_dist.evaluation.protocols import has_columns, knn_results
-from ucl_dist.registry import Registry
 from ucl_dist.reporting.console import printable
 from ucl_dist.reporting.monitor import Monitor
 from ucl_dist.reporting.provenance import provenance
@@ -33,16 +28,13 @@ from ucl_dist.storage import locked, write_json
 
 log = logging.getLogger(__name__)
 
-COMPILE_FROM = 3e10  # input pixels in a run, from which compiling on a GPU should repay its time
-
 
 def train(config: Config) -> Run:
     """Start the run, resume it, or show its result if it has finished."""
     check_trackers(config)
     ranks = Ranks(config.train)
-    prepared = ranks.once(lambda: prepare(config.data))
-    samples = select(prepared.manifest, config)
-    stream = Stream(config, samples.train)
+    assembly = Assembly(config, ranks)
+    prepared, samples, stream = assembly.prepared, assembly.samples, assembly.stream
     identity = identify(config, prepared.manifest, prepared.loader, ranks.precision)
     run = Run.of(config, identity)
     with ExitStack() as stack:
@@ -55,8 +47,7 @@ def train(config: Config) -> Run:
             return run.finished
 
         if not ranks.once(claim):
-            trainer = build_trainer(config, prepared, samples, stream, ranks)
-            stack.enter_context(closing(trainer.encoding.pixels))
+            trainer = stack.enter_context(assembly.trainer())
             ranks.once(lambda: _begin(run, config, identity, ranks, prepared.loader))
             log.info("%s", samples.describe())
             with _failure_noted(run, trainer):
@@ -72,23 +63,6 @@ def train(config: Config) -> Run:
         show_results(run.results())
         log.info("Report: %s", run.path / "report.html")
     return run
-
-
-def build_trainer(config: Config, prepared: Prepared, samples: Samples, stream: Stream, ranks: Ranks) -> Trainer:
-    learner = Learner(config, Registry(config.plugins), len(samples.classes), len(samples.train))
-    if has_columns(learner.backbone) and not samples.within_task:
-        raise UserError(
-            "A network with a column for each task is scored within tasks, which needs two classes in each."
-        )
-    if getattr(config.strategies.get("replay"), "memory_only", False) and stream.images < config.memory.capacity:
-        raise UserError(f"Steps begin once the memory is full, and {stream.images} images never fill memory.capacity.")
-    work = stream.images * config.stream.repeats * config.views.count * config.data.size**2
-    repays = (
-        ranks.device.type == "cuda" and ranks.size == 1 and not has_columns(learner.backbone) and work > COMPILE_FROM
-    )
-    compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
-    pixels = Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())
-    return Trainer(learner, Encoding(config, pixels, ranks), samples.labels, compiled)
 
 
 def _begin(run: Run, config: Config, identity: Identity, ranks: Ranks, loader: str) -> None:

@@ -12,20 +12,15 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks.looping import looping
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS
 from ucl_dist.config import load_config
 from ucl_dist.config.schema import Train
-from ucl_dist.data.build import prepare
-from ucl_dist.data.samples import select
-from ucl_dist.data.streams import Stream
-from ucl_dist.engine.loop import Loop
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn
 from ucl_dist.reporting.console import show_messages
-from ucl_dist.runs import Run
 from ucl_dist.strategies.policies import most_redundant
-from ucl_dist.training import build_trainer
 
 T = TypeVar("T")
 
@@ -91,16 +86,13 @@ def over_fifty_tasks(work: Path) -> dict[str, float]:
         (root / str(i % 50) / f"{i}.png").symlink_to(files[i % len(files)])
     keys = [f"data.root={root}", f"data.shards={work / 'shards-fifty'}", "train.device=cpu", "data.workers=2"]
     config = load_config(["folder_split", "lump", "cassle", "debug"], keys)
-    prepared, process, usage = prepare(config.data), psutil.Process(), []
-    samples = select(prepared.manifest, config)
-    stream = Stream(config, samples.train)
-    trainer = build_trainer(config, prepared, samples, stream, Ranks(config.train))
+    process, usage = psutil.Process(), []
 
     def note(_: object) -> None:
         usage.append((process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))
 
-    (work / "fifty-run").mkdir()
-    Loop(trainer, stream, samples, Run(work / "fifty-run"), lambda _: None, note).train()
+    with looping(config, on_score=note) as (loop, _):
+        loop.train()
     return dict(zip(("mib", "threads", "files"), np.subtract(usage[50], usage[10]).tolist(), strict=True))
 
 
@@ -108,11 +100,6 @@ def paper_step(work: Path) -> dict[str, float]:
     """One step of Seq-ImageNet-100 on the CPU: 4,000 crops at 224 px, in groups of 2 views."""
     [workload] = [one for one in WORKLOADS if one.name == "mcc_224"]
     keys = ["stream.batch=200", "model.bn_views=2", "train.micro_batch=400", "train.device=cpu", "train.compile=false"]
-    config = workload.config(work, *keys)
-    prepared, lines = prepare(config.data), list[dict[str, Any]]()
-    samples = select(prepared.manifest, config)
-    stream = Stream(config, samples.train)
-    trainer = build_trainer(config, prepared, samples, stream, Ranks(config.train))
-    (work / "paper-step").mkdir()
-    Loop(trainer, stream, samples, Run(work / "paper-step"), lines.append, lambda _: None).advance()
+    with looping(workload.config(work, *keys)) as (loop, lines):
+        loop.advance()
     return {"crops": lines[0]["crops"], "seconds": lines[0]["seconds"], "peak_gib": peak_gib()}

@@ -1,6 +1,6 @@
-"""A model of Seq-ImageNet-100's efficiency on many GPUs, from what can be measured on one.
+"""A model of Seq-ImageNet-100's efficiency on many GPUs, from what can be measured on one device.
 
-One rank's share of a step is timed for real, with collectives that are counted and return at once.
+One rank's share of a step is run for real, with collectives that are counted and return at once.
 Their time is then added from the assumptions below, with no overlap.
 """
 
@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.steps import release, running
+from benchmarks.looping import looping
+from benchmarks.steps import release, warm_up
 from benchmarks.timing import GPU, seconds
 from benchmarks.workloads import Workload
+from ucl_dist.config import Config
 from ucl_dist.config.schema import Train
 from ucl_dist.engine.ranks import Ranks
 
@@ -21,6 +24,7 @@ from ucl_dist.engine.ranks import Ranks
 # Eight share NVLink; more are joined by one 400 Gb/s link each.
 NETWORK = {8: (20e-6, 300e9), 32: (50e-6, 45e9), 128: (100e-6, 45e9)}
 BUCKET_BYTES = 25 * 2**20  # DDP's
+ASSUMED_STEP = 0.25  # seconds on one GPU, where none has been timed: the target of 16,000 crops a second
 
 
 class OneOfMany(Ranks):
@@ -46,35 +50,47 @@ class OneOfMany(Ranks):
         return gathered
 
 
+def _counted(config: Config, size: int) -> tuple[int, dict[str, int]]:
+    """The arithmetic and the collectives of one rank of `size`, in the first step."""
+    ranks = OneOfMany(config.train, size)
+    with looping(config, ranks) as (loop, _), FlopCounterMode(display=False) as flops:
+        loop.advance()
+        gradients = sum(parameter.nbytes for parameter in loop.trainer.learner.trainable())
+    return flops.get_total_flops(), {
+        "reductions": len(ranks.reduced),
+        "reduced_bytes": sum(ranks.reduced),
+        "gathers": len(ranks.gathered),
+        "gathered_bytes": sum(ranks.gathered),
+        "gradient_buckets": -(-gradients // BUCKET_BYTES),
+        "gradient_bytes": gradients,
+    }
+
+
+def _rank_seconds(config: Config, size: int) -> float:
+    release()
+    with looping(config, OneOfMany(config.train, size)) as (loop, _):
+        warm_up(loop)
+        return seconds(loop.advance, 12)
+
+
 def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str, Any]:
-    """`one_gpu` is the measured seconds of a whole step. Without it, there are only the counts."""
-    config = workload.config(work, "stream.batch=100", "train.compile=false", f"run_dir={work / 'scale-out'}")
-    if not GPU:  # the counts do not depend on the size of the crops
-        config = config.model_copy(update={"data": config.data.model_copy(update={"size": 16})})
-    result: dict[str, Any] = {}
+    """`one_gpu` is the measured seconds of a whole step. Without it, a rank's time follows its arithmetic."""
+    # The first step has nothing to replay, so this batch gives it the usual 4,000 crops.
+    first = workload.config(work, "stream.batch=200", "train.compile=false")
+    # One of n ranks does shared / n + repeated.
+    (of_200, counts), (of_400, _) = _counted(first, 200), _counted(first, 400)
+    shared, repeated = 400 * (of_200 - of_400), 2 * of_400 - of_200
+    share = repeated / (shared + repeated)
+    calls = counts["reductions"] + counts["gathers"] + counts["gradient_buckets"]
+    moved = 2 * (counts["gradient_bytes"] + counts["reduced_bytes"]) + counts["gathered_bytes"]
+
+    timed = GPU and one_gpu is not None
+    step = one_gpu if timed and one_gpu else ASSUMED_STEP
+    usual = workload.config(work, "stream.batch=100", "train.compile=false")
+    result: dict[str, Any] = {**counts, "repeated_share": share, "timed": timed}
     for size, (latency, bandwidth) in NETWORK.items():
-        ranks = OneOfMany(config.train, size)
-        with running(config, ranks) as (loop, _):
-            ranks.reduced.clear()
-            ranks.gathered.clear()
-            steps = 12 if GPU else 1
-            compute = seconds(loop.advance, steps)
-            gradients = sum(parameter.nbytes for parameter in loop.trainer.learner.trainable())
-        counts = {
-            "batch_norm_reductions": len(ranks.reduced) // steps,
-            "batch_norm_bytes": sum(ranks.reduced) // steps,
-            "gathers": len(ranks.gathered) // steps,
-            "gather_bytes": sum(ranks.gathered) // steps,
-            "gradient_reductions": -(-gradients // BUCKET_BYTES),
-            "gradient_bytes": gradients,
-        }
-        result.update(counts)
-        if one_gpu is None or not GPU:
-            break
-        calls = counts["batch_norm_reductions"] + counts["gathers"] + counts["gradient_reductions"]
-        network = calls * latency + (2 * (gradients + counts["batch_norm_bytes"]) + counts["gather_bytes"]) / bandwidth
-        efficiency = one_gpu / (size * (compute + network))
+        compute = _rank_seconds(usual, size) if timed else step * (share + (1 - share) / size)
+        network = calls * latency + moved / bandwidth
+        efficiency = step / (size * (compute + network))
         result[f"{size}_gpus"] = {"rank_ms": 1e3 * compute, "network_ms": 1e3 * network, "efficiency": efficiency}
-        del loop
-        release()
     return result

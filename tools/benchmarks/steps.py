@@ -3,52 +3,30 @@
 import gc
 import importlib.util
 import statistics
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from benchmarks.footprints import peak_gib
+from benchmarks.looping import looping
 from benchmarks.peer import peer_speeds
 from benchmarks.timing import GPU, ROUNDS, seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
-from ucl_dist.data import pixels
-from ucl_dist.data.build import prepare
-from ucl_dist.data.samples import select
-from ucl_dist.data.streams import Stream
 from ucl_dist.engine.loop import Loop
-from ucl_dist.engine.ranks import Ranks
 from ucl_dist.engine.step import Step
-from ucl_dist.runs import Run
-from ucl_dist.training import build_trainer
 
 
-@contextmanager
-def running(config: Config, ranks: Ranks) -> Iterator[tuple[Loop, list[dict[str, Any]]]]:
-    """The product's own loop, past its warm-up, and the lines that it has logged."""
-    prepared, lines = prepare(config.data), list[dict[str, Any]]()
-    samples = select(prepared.manifest, config)
-    stream = Stream(config, samples.train)
-    # These few photographs would fit on the device, and ImageNet's would not.
-    large = config.data.size > 128
-    with patch.object(pixels, "RESIDENT_BYTES", 0 if large else pixels.RESIDENT_BYTES):
-        trainer = build_trainer(config, prepared, samples, stream, ranks)
-    assert config.run_dir is not None
-    config.run_dir.mkdir(exist_ok=True)
-    with closing(trainer.encoding.pixels):
-        loop = Loop(trainer, stream, samples, Run(config.run_dir), lines.append, lambda _: None)
-        seconds(loop.advance, 3 * config.stream.repeats if GPU else 2 * config.stream.repeats)
-        yield loop, lines
+def warm_up(loop: Loop) -> None:
+    """Past the first batch, which has nothing to replay, and on a GPU past compilation."""
+    seconds(loop.advance, (3 if GPU else 2) * loop.config.stream.repeats)
 
 
 def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
     if GPU:
         torch.cuda.reset_peak_memory_stats()
-    with running(config, Ranks(config.train)) as (loop, lines):
+    with looping(config) as (loop, lines):
+        warm_up(loop)
         trainer, crops = loop.trainer, lines[-1]["crops"]
         # The limit is the same step with its crops made once, and with no memory and no log.
         step = Step(trainer, loop.stream.at(loop.position.ticks - 1))

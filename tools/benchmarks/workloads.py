@@ -32,7 +32,7 @@ class Workload:
 
     def config(self, work: Path, *overrides: str) -> Config:
         keys = ["data.dataset=folder", "data.tasks=1", f"data.root={work / str(self.stored)}"]
-        keys += [f"data.shards={work / f'shards-{self.stored}'}", f"run_dir={work / self.name}"]
+        keys += [f"data.shards={work / f'shards-{self.stored}'}"]
         keys += ["eval.bank_per_class=2", "eval.test_per_class=2", f"train.compile={str(GPU).lower()}"]
         if not GPU:
             keys += [f"stream.batch={self.cpu_batch}"]
