@@ -14,6 +14,8 @@ import pytest
 
 from tests.tiny import CHECKOUT, PRECISE, assert_same_run, command, environment, own_processes
 from ucl_dist.cli import main
+from ucl_dist.engine.checkpoints import Checkpoints
+from ucl_dist.errors import RunError
 from ucl_dist.runs import Run, find_runs
 
 FAILING = """
@@ -157,3 +159,20 @@ import ucl_dist.cli; assert "site" in ucl_dist.__file__
 sys.exit(ucl_dist.cli.main(["train", "-c", "quickstart", "-c", "debug"]))"""
     assert "FFCV is not installed" in subprocess.check_output([sys.executable, "-c", script], text=True)
     assert len(list(Path("runs").glob("*/report.html"))) == 1
+
+
+@pytest.mark.parametrize("saves", [True, False], ids=["in a run's last save", "when the save fails"])
+def test_a_signal_stops_a_sweep_whenever_it_comes(tiny, monkeypatch, without_reports, saves):
+    save = Checkpoints.save
+
+    def signalled(checkpoints, tensors, state):
+        if state["position"]["evaluations"][-1]["row"] == 2:
+            signal.raise_signal(signal.SIGTERM)
+            if not saves:
+                raise RunError("The disk is full.")
+        save(checkpoints, tensors, state)
+
+    monkeypatch.setattr(Checkpoints, "save", signalled)
+    assert main(["train", *tiny.arguments(), "--seeds", "0", "1", "2"]) == (128 + signal.SIGTERM if saves else 1)
+    states = [run.state for run in find_runs([tiny.folder / "run"])]
+    assert states == (["finished", "stopped"] if saves else ["failed"])

@@ -24,17 +24,17 @@ def train(options: Namespace) -> int:
     if options.procs > 1:
         return _spawned(options)
     from ucl_dist import training
-    from ucl_dist.engine.signals import InterruptedRunError
+    from ucl_dist.engine.signals import Signals
 
-    failed = []
+    failed, signals = [], Signals()
     for number, planned in enumerate(sweep, start=1):
         if planned.label:
             log.info("\nRun %d of %d: %s", number, len(sweep), planned.label)
         try:
-            training.train(planned.config)
+            training.train(planned.config, signals)
         except RunError as error:
             # One diverged run should not cost the rest of the night. Ranks, though, may now be out of step.
-            if len(sweep) == 1 or isinstance(error, InterruptedRunError) or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            if len(sweep) == 1 or signals.received or int(os.environ.get("WORLD_SIZE", 1)) > 1:
                 raise
             log.warning("%s", error)
             failed.append((planned.label, error))

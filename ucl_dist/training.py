@@ -14,7 +14,7 @@ from ucl_dist.data.build import Prepared
 from ucl_dist.engine.footprint import out_of_memory
 from ucl_dist.engine.loop import Loop
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.engine.signals import InterruptedRunError
+from ucl_dist.engine.signals import InterruptedRunError, Signals
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.errors import RunError
 from ucl_dist.evaluation.protocols import has_columns, knn_results
@@ -29,8 +29,11 @@ from ucl_dist.storage import locked, write_json
 log = logging.getLogger(__name__)
 
 
-def train(config: Config) -> Run:
-    """Start the run, resume it, or show its result if it has finished."""
+def train(config: Config, signals: Signals | None = None) -> Run:
+    """Start the run, resume it, or show its result if it has finished.
+
+    A sweep's runs share `signals`, so that one which comes too late to stop a run stops the next.
+    """
     check_trackers(config)
     ranks = Ranks(config.train)
     assembly = Assembly(config, ranks)
@@ -52,7 +55,7 @@ def train(config: Config) -> Run:
             log.info("%s", samples.describe())
             with _failure_noted(run, trainer):
                 monitor = Monitor(config, stream.ticks)
-                loop = Loop(trainer, stream, samples, run, monitor.step, monitor.evaluation)
+                loop = Loop(trainer, stream, samples, run, monitor.step, monitor.evaluation, signals)
                 with monitor.watching(loop, identity):
                     ended = loop.train()
                 if not ended:

@@ -41,11 +41,18 @@ class Loop:
     """Starts from the run's newest checkpoint. Listeners get each line of the log, and each evaluation."""
 
     def __init__(
-        self, trainer: Trainer, stream: Stream, samples: Samples, run: Run, on_step: Listener, on_score: Listener
+        self,
+        trainer: Trainer,
+        stream: Stream,
+        samples: Samples,
+        run: Run,
+        on_step: Listener,
+        on_score: Listener,
+        signals: Signals | None = None,
     ) -> None:
         self.trainer, self.stream, self.samples, self.run = trainer, stream, samples, run
         self.config, self.ranks, self._on_score = trainer.learner.config, trainer.ranks, on_score
-        self.position, self._signals = Position(), Signals()
+        self.position, self._signals = Position(), signals or Signals()
         self._checkpoints = checkpoints.Checkpoints(run.path / "checkpoints")
         if stored := self.ranks.once(self._checkpoints.newest):
             tensors, state = stored
