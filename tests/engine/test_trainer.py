@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 
 from tests.tiny import losses
 from ucl_dist.config.schema import Train
@@ -61,6 +62,12 @@ def test_bf16_runs_the_backbone_low_and_the_loss_in_fp32(tiny):
         assert set(seen) == {torch.bfloat16}
         assert step.embeddings.dtype == run.outcomes[-1].values["loss.tcr"].dtype == torch.float32
     assert float(run.outcomes[0].values["loss"]) == pytest.approx(losses(tiny.train())[0], rel=0.1)
+
+
+@pytest.mark.xdist_group("pool")
+def test_bf16_on_two_ranks_starts_as_on_one(tiny, pool):
+    words = ["train.precision=bf16", "stream.per_task=2", "optimizer.lr=1e-6"]
+    np.testing.assert_allclose(losses(tiny.train(*words, on=pool(2))), losses(tiny.train(*words, name="one")), rtol=0.1)
 
 
 def agreed_precision():
@@ -141,24 +148,32 @@ def test_a_step_has_two_collectives_a_layer_and_four_more(tiny, pool):
     assert calls == {"all_reduce": 2 * layers + 1, "all_gather": 3}
 
 
-def rows_projected(tiny, last):
-    with tiny.trainer("train.precision=fp64") as run:
-        rows, layers = [], run.learner.objective.projector.layers
-        layers.extend([last] if last else [])
-        layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-        step = run.run()
-        return rows, step.embeddings.detach().numpy()
+def host_reads(tiny, method):
+    """For each step, the calls that would wait for a GPU."""
+    waiting = {"item", "tolist", "cpu", "nonzero", "unique", "__bool__", "__int__", "__float__", "__index__"}
+    counts = []
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            counts[-1] += func.__name__ in waiting
+            return func(*args, **(kwargs or {}))
+
+    with tiny.trainer(*method) as run:
+        run.run(4)
+        for _ in range(4):
+            counts.append(0)
+            with Counting():
+                run.run()
+    return counts
 
 
-@pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize(
-    ("last", "shares"), [(None, [7, 7, 6]), (torch.nn.Dropout(), [20] * 3), (torch.nn.Softmax(0), [20] * 3)], ids=str
+    ("method", "counts"),
+    [(("mcc", "memory.capacity=8"), [0, 1, 0, 1]), (("folder_split", "lump", "atd", "cassle", "si"), [0] * 4)],
+    ids=str,
 )
-def test_ranks_share_the_projectors_work_unless_that_would_change_its_result(tiny, pool, last, shares):
-    _, expected = rows_projected(tiny, last)
-    for (rows, embeddings), share in zip(pool(3).run(rows_projected, tiny, last), shares, strict=True):
-        assert rows == [share]
-        np.testing.assert_allclose(embeddings, expected, atol=1e-9)
+def test_only_an_eviction_makes_a_step_wait_for_the_device(tiny, method, counts):
+    assert host_reads(tiny, method) == counts
 
 
 def test_micro_batches_hold_the_activations_of_one_group(tiny):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
@@ -105,6 +106,7 @@ class _AcrossRanks(torch.autograd.Function):
         return _joined(outputs) if pieces else torch.zeros_like(x)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, means, variances = ctx.saved_tensors
         pieces, upstream = _pieces(x, ctx.groups), _pieces(gradient, ctx.groups)

@@ -1,8 +1,10 @@
 """The projector, with each rank doing its share."""
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from ucl_dist.config import Config
+from ucl_dist.config.methods import OBJECTIVE_OPTIONS, STRATEGY_OPTIONS
 from ucl_dist.data.pixels import upload
 from ucl_dist.engine.batchnorm import GroupedBatchNorm
 from ucl_dist.engine.crops import lay_out
@@ -10,14 +12,15 @@ from ucl_dist.engine.encoding import collect
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.models.heads import Head
 
-# Any other layer might mix rows or draw random numbers, so a projector with one runs whole on every rank.
-SPLITTABLE = (nn.Linear, nn.BatchNorm1d, nn.ReLU)
+
+def splits_projector(config: Config, ranks: Ranks) -> bool:
+    """Only for built-in methods. A plug-in may hook into the projector, or differentiate through it."""
+    built_in = config.objective.name in OBJECTIVE_OPTIONS and config.strategies.keys() <= STRATEGY_OPTIONS.keys()
+    return built_in and ranks.size > 1
 
 
-def project(head: nn.Module, features: Tensor, ranks: Ranks) -> Tensor:
+def project(head: Head, features: Tensor, ranks: Ranks) -> Tensor:
     """`head(features)`, for [images, views, width] that are the same on every rank."""
-    if ranks.size == 1 or type(head) is not Head or any(type(layer) not in SPLITTABLE for layer in head.layers):
-        return head(features).to(ranks.dtype)
     images, views, _ = features.shape
     layout = lay_out(((images, views),), head.bn_views, None, ranks.rank, ranks.size)
     [one] = layout.passes

@@ -14,6 +14,7 @@ from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwarg
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import check_cuda_p2p_ib_support
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DistributedDataParallel
 
 from ucl_dist.config.schema import Train
@@ -148,6 +149,7 @@ class _Gather(torch.autograd.Function):
         return torch.cat([piece[:count] for piece, count in zip(pieces, counts, strict=True)])
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         # Every rank computed the same loss, so its own slice is already the whole gradient of its rows.
         # The factor undoes the mean that DDP then takes over ranks.
@@ -161,6 +163,7 @@ class _FanOut(torch.autograd.Function):
         return whole.view_as(whole)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         # The parts' results were gathered, so their gradients carry that factor.
         return ctx.ranks.sum_((gradient / ctx.ranks.size).contiguous()), None

@@ -17,7 +17,7 @@ from ucl_dist.data.streams import Tick
 from ucl_dist.engine.batchnorm import statistics_frozen
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.optimiser import learning_rate
-from ucl_dist.engine.projection import project
+from ucl_dist.engine.projection import project, splits_projector
 from ucl_dist.errors import UserError
 from ucl_dist.seeds import generator
 
@@ -128,5 +128,7 @@ class Step:
         ranks, batch = self._trainer.ranks, self.batch([*self.crops.values()], precise)
         features = self._trainer.encoding.features(batch, self.learner.backbone, track, call)
         self.features = dict(zip(self.crops, features, strict=True))
+        head, main = self.learner.objective.projector, self.features["main"]
         with nullcontext() if precise else ranks.autocast():
-            self.embeddings = project(self.learner.objective.projector, self.features["main"], ranks)
+            split = splits_projector(self.learner.config, ranks)
+            self.embeddings = project(head, main, ranks) if split else head(main).to(ranks.dtype)
