@@ -74,7 +74,10 @@ def _rank_seconds(config: Config, size: int) -> float:
 
 
 def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str, Any]:
-    """`one_gpu` is the measured seconds of a whole step. Without it, a rank's time follows its arithmetic."""
+    """`one_gpu` is the measured seconds of a whole step.
+
+    Without it, a rank's time follows its products and convolutions alone, which flatters a rank with few rows.
+    """
     # The first step has nothing to replay, so this batch gives it the usual 4,000 crops.
     first = workload.config(work, "stream.batch=200", "train.compile=false")
     # One of n ranks does shared / n + repeated.

@@ -18,8 +18,8 @@ from ucl_dist.engine.step import Step
 
 
 def warm_up(loop: Loop) -> None:
-    """Past the first batch, which has nothing to replay, and on a GPU past compilation."""
-    seconds(loop.advance, (3 if GPU else 2) * loop.config.stream.repeats)
+    """Past the first batch, which has nothing to replay, and until the memory is full."""
+    seconds(loop.advance, (12 if GPU else 2) * loop.config.stream.repeats)
 
 
 def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
@@ -38,10 +38,14 @@ def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
             torch.stack([*trainer.learner.objective.loss(step).values()]).sum().backward()
             trainer.optimiser.step(step.lr)
 
+        def speed() -> float:
+            before, lap = loop.position.crops, seconds(loop.advance, workload.steps)
+            return (loop.position.crops - before) / (lap * workload.steps)  # an epoch's last batch is short
+
         bare()
-        laps = [(seconds(loop.advance, workload.steps), seconds(bare, workload.steps)) for _ in range(ROUNDS)]
-    result = {"crops": crops, "ours": crops / statistics.median(lap[0] for lap in laps)}
-    result["limit"] = crops / statistics.median(lap[1] for lap in laps)
+        laps = [(speed(), crops / seconds(bare, workload.steps)) for _ in range(ROUNDS)]
+    result = {"crops": crops, "ours": statistics.median(lap[0] for lap in laps)}
+    result["limit"] = statistics.median(lap[1] for lap in laps)
     result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
     return result
 

@@ -34,10 +34,10 @@ class Workload:
         keys = ["data.dataset=folder", "data.tasks=1", f"data.root={work / str(self.stored)}"]
         keys += [f"data.shards={work / f'shards-{self.stored}'}"]
         keys += ["eval.bank_per_class=2", "eval.test_per_class=2", f"train.compile={str(GPU).lower()}"]
-        if not GPU:
-            keys += [f"stream.batch={self.cpu_batch}"]
-        config = load_config(self.presets, [*keys, *overrides])
-        # The memory is full, and evicts, from the second batch on.
+        if GPU:
+            return load_config(self.presets, [*keys, *overrides])
+        config = load_config(self.presets, [*keys, f"stream.batch={self.cpu_batch}", *overrides])
+        # Filling the real memory would take too long. This one is full after two batches.
         memory = config.memory.model_copy(update={"capacity": min(config.memory.capacity, 2 * config.stream.batch)})
         return config.model_copy(update={"memory": memory})
 
@@ -66,7 +66,8 @@ def lay_out_images(source: Path | None, work: Path) -> None:
         files[0].parent.mkdir(parents=True)
         for array, file in zip(arrays, files, strict=True):
             Image.fromarray(array).resize(size, Image.Resampling.BICUBIC).save(file, quality=90)
-        count = {32: 5000, 128: 2000, 224: 3000}[stored] if GPU else {32: 2000, 128: 40, 224: 400}[stored]
+        # On a GPU, enough photographs that none arrives twice, and so out of the decoder's cache.
+        count = {32: 5000, 128: 3000, 224: 8000}[stored] if GPU else {32: 2000, 128: 40, 224: 400}[stored]
         for split, images in (("train", count), ("test", 4)):
             for i in range(images):
                 link = folder / split / str(i % 2) / f"{i}.{suffix}"
