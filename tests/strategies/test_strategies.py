@@ -215,6 +215,16 @@ def test_atd_with_all_outputs_has_a_loss_on_the_first_task(tiny):
     assert tiny.train(*OFFLINE, "atd", "strategies.atd.outputs=all", name="all").metrics()[0]["loss.atd"] > 0
 
 
+def test_a_tasks_output_does_not_decay_while_it_waits(tiny):
+    with tiny.trainer(*OFFLINE, "atd", "optimizer.weight_decay=1") as run:
+        weight = run.learner.strategies["atd"].discriminator.weight
+        fresh = weight.clone()
+        run.finish_task()
+        run.trainer.start_task(1)
+        assert torch.equal(weight[1], fresh[1])
+        assert weight[0].norm() < 0.99 * fresh[0].norm()
+
+
 def test_atds_gradient_reaches_the_encoder(tiny):
     plain, with_atd = tiny.train(*OFFLINE), tiny.train(*OFFLINE, "atd", name="atd")
     own = [line["loss.simsiam"] for line in with_atd.metrics()]

@@ -92,7 +92,7 @@ class CaSSLeOptions(Options):
 
 
 class ATDOptions(Options):
-    weight: Weight = 0.1
+    weight: Weight = 0.01
     """The paper's lambda."""
     scale: Positive = 10.0
     """Cosines are multiplied by this to give logits."""

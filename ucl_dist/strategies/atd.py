@@ -30,11 +30,18 @@ class ATD(Strategy):
     Options = ATDOptions
     needs_tasks = True
     needs_stream_rows = True
+    initial: Tensor
 
     def __init__(self, options: ATDOptions, learner: Learner) -> None:
         super().__init__(options, learner)
         # Frozen, so that the encoder's step passes it by. Only `step.update` moves it.
         self.discriminator = nn.Linear(learner.width, learner.tasks, bias=False).requires_grad_(False)
+        self.register_buffer("initial", self.discriminator.weight.clone(), persistent=False)
+
+    def start_task(self, learner: Learner, task: int) -> None:
+        # Weight decay has shrunk the row while it waited, and a cosine's gradient grows as its row shrinks.
+        if self.options.outputs == "seen":
+            self.discriminator.weight[task] = self.initial[task]
 
     def plan(self, step: Step) -> None:
         main = step.crops["main"]
