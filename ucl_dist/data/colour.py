@@ -1,5 +1,6 @@
 """Colour operations on planar crops, [crops, 3, pixels] in [0, 1], in place and with factors for each crop."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,18 +23,21 @@ def blend_(crops: Tensor, factor: Tensor, to_gray: Tensor, to_mean: Tensor) -> N
     torch.addcmul(gray.mul_(to_gray).add_(mean * to_mean), crops, factor, out=crops).clamp_(0, 1)
 
 
-def turn_hue_(crops: Tensor, turn: Tensor) -> None:
-    """Rotate the HSV hue by `turn` of a circle, [crops, 1, 1], without a branch on the wheel's sector."""
+def hue_offsets(turns: np.ndarray) -> np.ndarray:
+    """For turns of the hue in circles: the short way from each primary to the turned red, in sixths. [crops, 3, 1]."""
+    return ((6 * turns[:, None] - [0, 2, 4] + 3) % 6 - 3)[..., None]
+
+
+def turn_hue_(crops: Tensor, offsets: Tensor) -> None:
+    """Rotate the HSV hue by `hue_offsets`, with no division and no branch on the wheel's sector."""
     red, green, blue = crops.split(1, dim=1)
-    low, high = crops.amin(1, keepdim=True), crops.amax(1, keepdim=True)
-    chroma = high - low
-    # The way from red along the wheel, in sixths, is 1 + (g + b - r - low) / chroma, towards the larger of g, b.
-    hue = (green + blue).sub_(red).sub_(low).div_(chroma.clamp(min=1e-12)).add_(1).copysign_(green - blue)
-    primaries = torch.arange(3, device=crops.device, dtype=crops.dtype)[:, None] / 3
-    away = torch.add(turn - primaries, hue, alpha=1 / 6, out=crops)
-    # A channel is full within a sixth of a turn of its primary, and off beyond a third.
-    away.sub_(away.round()).abs_().clamp_(1 / 6, 1 / 3)
-    torch.addcmul(high.add_(chroma), away, chroma, value=-6, out=crops)
+    low, high = torch.minimum(green, blue).clamp_(max=red), torch.maximum(green, blue).clamp_(min=red)
+    chroma, side = high - low, green - blue
+    # On a wheel that is six chromas round, the way from red is g + b - r - low + chroma, towards the larger of g, b.
+    way = torch.copysign(green.add_(blue).sub_(red).sub_(low).add_(chroma), side, out=side)
+    # A channel is `low` within one chroma of the point opposite its primary, and `high` beyond two.
+    from_opposite = torch.addcmul(way, offsets, chroma, out=crops).abs_().sub_(chroma, alpha=3).abs_()
+    from_opposite.add_(torch.sub(low, chroma, out=way)).clamp_(low, high)
 
 
 def solarised(crops: Tensor) -> Tensor:

@@ -16,27 +16,42 @@ from ucl_dist.data.pixels import Images, upload
 Taps = tuple[Tensor, Tensor]  # for each output line, input lines and their weights: [crops, lines, taps]
 
 
-def resized_crops(
-    images: Images, boxes: np.ndarray, flip: np.ndarray, size: int, bicubic: bool, dtype: torch.dtype
-) -> Tensor:
-    """Boxes are [crops, 4]: top, left, height, width. Returns [crops, 3, x, y] in [0, 1], antialiased."""
-    device = images.pixels.device
-    offset, _, stride = images.layout.T
-    top, left, heights, widths = boxes.T
-    height, width = int(heights.max()), int(widths.max())
-    corner, step, last = upload(np.stack([offset + 3 * (top * stride + left), 3 * stride, heights - 1]), device)
-    # Windows have the size of the largest box. What lies outside a smaller one gets no weight.
-    lines = torch.arange(height, device=device).minimum(last[:, None]) * step[:, None] + corner[:, None]
-    windows = images.pixels.unfold(0, 3 * width, 1).index_select(0, lines.flatten()).to(dtype)
+class Resizer:
+    """Antialiased crops of `size`, a slice at a time. Boxes are [crops, 4]: top, left, height, width."""
 
-    down, weights = _resize_taps(heights, np.zeros_like(flip), size, bicubic, device, dtype)
-    across = _resize_taps(widths, flip, size, bicubic, device, dtype)
-    resized = _sum_lines(windows.view(len(boxes), height, -1), (down, weights / 255))  # [crops, y, x * 3]
-    columns = resized.transpose(1, 2).contiguous()  # [crops, x * 3, y]
-    planes = 3 * across[0][:, None] + torch.arange(3, device=device)[:, None, None]
-    taps = planes.flatten(1, 2), across[1].repeat(1, 3, 1)
-    crops = _sum_lines(columns, taps).view(len(boxes), 3, size, size)
-    return crops.clamp_(0, 1) if bicubic else crops
+    def __init__(
+        self, images: Images, boxes: np.ndarray, flip: np.ndarray, size: int, bicubic: bool, dtype: torch.dtype
+    ) -> None:
+        self._pixels, self._boxes, self._size, self._bicubic = images.pixels, boxes, size, bicubic
+        device = images.pixels.device
+        offset, _, stride = images.layout.T
+        top, left, heights, widths = boxes.T
+        # Crops of one length and direction share their taps, whichever the axis.
+        kinds, kind_of = np.unique(np.append(2 * heights, 2 * widths + flip), return_inverse=True)
+        self._lines, weights = _resize_taps(*np.divmod(kinds, 2), size, bicubic, device)
+        self._weights = weights.to(dtype)
+        places = [offset + 3 * (top * stride + left), 3 * stride, heights - 1, *np.split(kind_of, 2)]
+        self._places = upload(np.stack(places), device)
+        self._channels = torch.arange(3, device=device)[:, None, None]
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        """[crops, 3, x, y] in [0, 1]."""
+        height, width = self._boxes[rows, 2:].max(0).tolist()
+        corner, step, last, down, across = self._places[:, rows]
+        # Windows have the size of the largest box. What lies outside a smaller one gets no weight.
+        starts = torch.arange(height, device=last.device).minimum(last[:, None]) * step[:, None] + corner[:, None]
+        windows = self._pixels.unfold(0, 3 * width, 1).index_select(0, starts.flatten()).to(self._weights.dtype)
+
+        lines, weights = self._taps(down, height)
+        resized = _sum_lines(windows.view(len(corner), height, -1), (lines, weights / 255))  # [crops, y, x * 3]
+        lines, weights = self._taps(across, width)
+        planes = self._channels.add(lines[:, None], alpha=3).flatten(1, 2)
+        crops = _sum_lines(_transposed(resized), (planes, weights.repeat(1, 3, 1))).unflatten(1, (3, self._size))
+        return crops.clamp_(0, 1) if self._bicubic else crops
+
+    def _taps(self, kinds: Tensor, longest: int) -> Taps:
+        count = _tap_count(longest, self._size, self._bicubic)
+        return self._lines.index_select(0, kinds)[..., :count], self._weights.index_select(0, kinds)[..., :count]
 
 
 def gaussian_blur(crops: Tensor, sigma: Tensor, radius: int) -> Tensor:
@@ -49,7 +64,7 @@ def gaussian_blur(crops: Tensor, sigma: Tensor, radius: int) -> Tensor:
     taps = lines.expand(len(kernels), -1, -1), kernels[:, None].expand(-1, size, -1)
     planes = crops.flatten(0, 1)
     for _ in range(2):
-        planes = _sum_lines(planes, taps).transpose(1, 2).contiguous()
+        planes = _transposed(_sum_lines(planes, taps))
     return planes.view_as(crops)
 
 
@@ -62,14 +77,21 @@ def _sum_lines(planes: Tensor, taps: Taps) -> Tensor:
     return summed.view(count, -1, length)
 
 
-def _resize_taps(
-    lengths: np.ndarray, flip: np.ndarray, size: int, bicubic: bool, device: torch.device, dtype: torch.dtype
-) -> Taps:
-    """Pillow's filters, which widen as they shrink an image. Crops of one length share their taps."""
-    kinds, kind_of = np.unique(2 * lengths + flip, return_inverse=True)
-    length, flipped = (upload(values, device)[:, None, None] for values in np.divmod(kinds, 2))
-    support = 2 if bicubic else 1
-    count = math.ceil(2 * support * max(1, lengths.max() / size))
+def _transposed(planes: Tensor) -> Tensor:
+    """[n, lines, length] to [n, length, lines]. A shuffle of channels is the one batched transpose that uses SIMD."""
+    count, lines, length = planes.shape
+    channels = planes.view(count, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(channels, lines).view(count, length, lines)
+
+
+def _tap_count(length: int, size: int, bicubic: bool) -> int:
+    return math.ceil((4 if bicubic else 2) * max(1, length / size))
+
+
+def _resize_taps(lengths: np.ndarray, flip: np.ndarray, size: int, bicubic: bool, device: torch.device) -> Taps:
+    """Pillow's filters, which widen as they shrink an image."""
+    length, flipped = upload(np.stack([lengths, flip]), device)[..., None, None]
+    support, count = 2 if bicubic else 1, _tap_count(lengths.max(), size, bicubic)
 
     scale = length.double() / size
     widen = scale.clamp(min=1)
@@ -83,6 +105,4 @@ def _resize_taps(
     else:
         weights = (1 - distance).clamp(min=0)
     weights = weights * ((lines >= 0) & (lines < length))
-    rows = upload(kind_of, device)
-    weights = (weights / weights.sum(2, keepdim=True)).to(dtype)
-    return lines.clamp(min=0).minimum(length - 1).index_select(0, rows), weights.index_select(0, rows)
+    return lines.clamp(min=0).minimum(length - 1), weights / weights.sum(2, keepdim=True)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ucl_dist.config.schema import Views
-from ucl_dist.data.colour import blend_, luma, solarised, turn_hue_
+from ucl_dist.data.colour import blend_, hue_offsets, luma, solarised, turn_hue_
 from ucl_dist.data.pixels import Images, upload
-from ucl_dist.data.resample import gaussian_blur, resized_crops
+from ucl_dist.data.resample import Resizer, gaussian_blur
 
 DRAWS = 36  # uniform numbers that decide one crop
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 # Pixels that are worked on at a time: what fits a CPU's cache, or keeps a GPU busy in a few GB.
-CHUNK_PIXELS = {"cpu": 2**20, "cuda": 2**26}
+CHUNK_PIXELS = {"cpu": 2**18, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Recipes:
     grayscale: np.ndarray
     sigma: np.ndarray  # 0 for no blur
     solarise: np.ndarray
+
+    @property
+    def hue_place(self) -> np.ndarray:
+        """How many of the jitter's operations come before the hue's; 4 without jitter."""
+        return np.where(self.jitter, (self.order == HUE).argmax(1), 4)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Recipes":
         return Recipes(*(getattr(self, field.name)[rows] for field in fields(self)))
@@ -81,58 +86,65 @@ def central_recipes(images: Images, share: float) -> Recipes:
 
 def render(images: Images, recipes: Recipes, views: Views, size: int, dtype: torch.dtype) -> Tensor:
     """Crop i is made from image i by recipe i. Returns [crops, 3, size, size], normalised, channels-last."""
-    device, count = images.pixels.device, len(recipes.box)
-    result = torch.empty(count, size, size, 3, dtype=dtype, device=device)
-    work = torch.promote_types(dtype, torch.float32)
-    scale = upload(1 / np.array(views.std)[:, None, None], device, work)
-    shift = upload(-np.divide(views.mean, views.std)[:, None, None], device, work)
-    # Sorted by the place of the hue in their jitter, the crops that take a given operation are a slice.
-    hue_place = np.where(recipes.jitter, (recipes.order == HUE).argmax(1), 4)
-    largest = max(size, int(recipes.box[:, 2].max())) * max(size, int(recipes.box[:, 3].max()))
-    chunk = max(1, CHUNK_PIXELS[device.type] // largest)
-    for start in range(0, count, chunk):
-        order = np.argsort(hue_place[start : start + chunk], kind="stable")
-        rows = start + order
-        some = recipes[rows]
-        crops = resized_crops(images[rows], some.box, some.flip, size, views.interpolation == "bicubic", work)
-        _jitter(crops.flatten(2), some, hue_place[rows])
-        _finish(crops, some, views.blur_radius)
-        finished = crops.mul_(scale).add_(shift).to(dtype).permute(0, 3, 2, 1)
-        torch.index_select(finished, 0, upload(np.argsort(order), device), out=result[start : start + chunk])
+    result = torch.empty(len(recipes.box), size, size, 3, dtype=dtype, device=images.pixels.device)
+    _fill(result, images, recipes, views)
     return result.permute(0, 3, 1, 2)
 
 
-def _jitter(crops: Tensor, recipes: Recipes, hue_place: np.ndarray) -> None:
-    bounds = np.searchsorted(hue_place, range(5)).tolist()
-    count = bounds[4]
-    if count == 0:
-        return
-    order, amount = recipes.order[:count], recipes.amount[:count]
-    blends = order[order != HUE].reshape(count, 3)
-    factor = np.take_along_axis(amount, blends, axis=1)
-    terms = np.stack([factor, (1 - factor) * (blends == SATURATION), (1 - factor) * (blends == CONTRAST)])
-    on_device = upload(terms[..., None, None], crops.device, crops.dtype)
-    turns = upload(amount[:, HUE, None, None], crops.device, crops.dtype)
-    for place in range(4):
-        if (start := bounds[place]) < (stop := bounds[place + 1]):
-            turn_hue_(crops[start:stop], turns[start:stop])
-        if place < 3:
-            blend_(crops[:count], *on_device[:, :, place])
+@torch.inference_mode()
+def _fill(result: Tensor, images: Images, recipes: Recipes, views: Views) -> None:
+    (count, size), device, work = result.shape[:2], result.device, torch.promote_types(result.dtype, torch.float32)
+    scale = upload(1 / np.array(views.std)[:, None, None], device, work)
+    shift = upload(-np.divide(views.mean, views.std)[:, None, None], device, work)
+    # In this order, the crops that take a given operation lie together.
+    order = np.lexsort((recipes.solarise, recipes.grayscale, recipes.sigma > 0, recipes.hue_place))
+    recipes, places = recipes[order], upload(order, device)
+    resized = Resizer(images[order], recipes.box, recipes.flip, size, views.interpolation == "bicubic", work)
+    jitter, sigma = _Jitter(recipes, device, work), upload(recipes.sigma, device, work)
+    largest = max(size, int(recipes.box[:, 2].max())) * max(size, int(recipes.box[:, 3].max()))
+    chunk = max(1, CHUNK_PIXELS[device.type] // largest)
+    for start in range(0, count, chunk):
+        rows = slice(start, start + chunk)
+        crops = resized[rows]
+        jitter(crops.flatten(2), start)
+        if (some := _chosen(recipes.grayscale[rows], device)) is not None:
+            crops[some] = luma(crops[some])
+        if (some := _chosen(recipes.sigma[rows], device)) is not None:
+            crops[some] = gaussian_blur(crops[some], sigma[rows][some], views.blur_radius)
+        if (some := _chosen(recipes.solarise[rows], device)) is not None:
+            crops[some] = solarised(crops[some])
+        # Two plain copies are faster than one that both transposes and scatters.
+        finished = torch.empty_like(result[rows]).copy_(crops.mul_(scale).add_(shift).permute(0, 3, 2, 1))
+        result[places[rows]] = finished
 
 
-def _finish(crops: Tensor, recipes: Recipes, radius: int) -> None:
-    def chosen(mask: np.ndarray) -> Tensor:
-        return upload(np.flatnonzero(mask), crops.device)
+def _chosen(mask: np.ndarray, device: torch.device) -> Tensor | slice | None:
+    """An index for the rows of `mask`, if it has any."""
+    rows = np.flatnonzero(mask)
+    if len(rows) == 0:
+        return None
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else upload(rows, device)
 
-    if recipes.grayscale.any():
-        rows = chosen(recipes.grayscale)
-        crops.index_copy_(0, rows, luma(crops.index_select(0, rows)).expand(-1, 3, -1, -1))
-    if recipes.sigma.any():
-        rows, sigma = (
-            chosen(recipes.sigma),
-            upload(recipes.sigma[recipes.sigma > 0], crops.device, crops.dtype),
-        )
-        crops.index_copy_(0, rows, gaussian_blur(crops.index_select(0, rows), sigma, radius))
-    if recipes.solarise.any():
-        rows = chosen(recipes.solarise)
-        crops.index_copy_(0, rows, solarised(crops.index_select(0, rows)))
+
+class _Jitter:
+    """For recipes that are sorted by `hue_place`."""
+
+    def __init__(self, recipes: Recipes, device: torch.device, dtype: torch.dtype) -> None:
+        self._bounds = np.searchsorted(recipes.hue_place, range(5))
+        blends = recipes.order[recipes.order != HUE].reshape(-1, 3).T
+        factor = np.take_along_axis(recipes.amount.T, blends, axis=0)
+        terms = np.stack([factor, (1 - factor) * (blends == SATURATION), (1 - factor) * (blends == CONTRAST)], axis=1)
+        self._terms = upload(terms[..., None, None], device, dtype)
+        self._offsets = upload(hue_offsets(recipes.amount[:, HUE]), device, dtype)
+
+    def __call__(self, crops: Tensor, first: int) -> None:
+        """`crops` are those from number `first` on."""
+        bounds = (self._bounds - first).clip(0, len(crops)).tolist()
+        if bounds[4] == 0:
+            return
+        jittered, terms = crops[: bounds[4]], self._terms[:, :, first : first + bounds[4]]
+        for place in range(4):
+            if (start := bounds[place]) < (stop := bounds[place + 1]):
+                turn_hue_(crops[start:stop], self._offsets[first + start : first + stop])
+            if place < 3:
+                blend_(jittered, *terms[place])
