@@ -14,7 +14,8 @@ from ucl_dist import training
 from ucl_dist.config import Config
 from ucl_dist.data.decode import as_seen, decode
 from ucl_dist.data.pixels import pack
-from ucl_dist.data.views import central_recipes, render
+from ucl_dist.data.recipes import central_recipes
+from ucl_dist.data.views import render
 from ucl_dist.errors import UserError
 from ucl_dist.evaluation.saved import encoder_name, load_backbone, stored_config
 from ucl_dist.reporting.console import show_messages

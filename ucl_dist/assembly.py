@@ -43,4 +43,4 @@ class Assembly:
         repays = ranks.device.type == "cuda" and ranks.size == 1 and not columns and work > COMPILE_FROM
         compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
         with closing(Pixels(self.prepared, ranks.device, config.data.workers or cores_per_rank())) as pixels:
-            yield Trainer(learner, Encoding(config, pixels, ranks), samples.labels, compiled)
+            yield Trainer(learner, Encoding(config, pixels, ranks, compiled), samples.labels)

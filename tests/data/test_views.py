@@ -16,7 +16,8 @@ from ucl_dist.config.schema import Views
 from ucl_dist.data import views as module
 from ucl_dist.data.folders import images_in
 from ucl_dist.data.pixels import pack
-from ucl_dist.data.views import DRAWS, central_recipes, random_recipes, render
+from ucl_dist.data.recipes import DRAWS, central_recipes, random_recipes
+from ucl_dist.data.views import render
 
 CPU = torch.device("cpu")
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
@@ -41,14 +42,14 @@ def torchvision_crop(image, recipes, i, views, size):
     return TF.normalize(x if isinstance(x, torch.Tensor) else TF.pil_to_tensor(x) / 255, views.mean, views.std)
 
 
-def make(arrays, views, size, each=4, seed=0, device=CPU):
+def make(arrays, views, size, each=4, seed=0, device=CPU, compiled=False):
     images = pack(arrays, device)[np.arange(len(arrays)).repeat(each)]
     recipes = random_recipes(np.random.default_rng(seed).random((len(arrays) * each, DRAWS)), images, views)
-    return render(images, recipes, views, size, torch.float32).cpu(), recipes
+    return render(images, recipes, views, size, torch.float32, compiled).cpu(), recipes
 
 
-def largest_error(arrays, views, size, each=4, seed=0, device=CPU):
-    crops, recipes = make(arrays, views, size, each, seed, device)
+def largest_error(arrays, views, size, each=4, seed=0, device=CPU, compiled=False):
+    crops, recipes = make(arrays, views, size, each, seed, device, compiled)
     floats = [torch.tensor(array).permute(2, 0, 1) / 255 for array in arrays]
     expected = torch.stack([torchvision_crop(floats[i // each], recipes, i, views, size) for i in range(len(crops))])
     return float((crops - expected).abs().max())
@@ -69,6 +70,7 @@ def test_resized_crops_of_any_image_match_torchvision(sides, size, interpolation
     assert largest_error([noise(seed, *side) for side in sides], views, size, seed=seed) < TOLERANCE
 
 
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "keys",
@@ -89,10 +91,12 @@ def test_resized_crops_of_any_image_match_torchvision(sides, size, interpolation
     ],
     ids=str,
 )
-def test_each_operation_matches_torchvision(keys, device):
+def test_each_operation_matches_torchvision(keys, device, fused):
     gray = np.full((20, 20, 3), 90, np.uint8)
     arrays = [noise(0, 32, 32), picture(1, 50, 70), gray, 0 * gray, 255 * (noise(2, 9, 9) > 128).astype(np.uint8)]
-    assert largest_error(arrays, Views(**{**PLAIN, **NOTHING, **keys}), 24, 16, device=torch.device(device)) < TOLERANCE
+    views = Views(**{**PLAIN, **NOTHING, **keys})
+    with torch.compiler.set_stance("force_eager" if device == "cpu" else "default"):  # C++ takes long to compile
+        assert largest_error(arrays, views, 24, 16, device=torch.device(device), compiled=fused) < TOLERANCE
 
 
 def test_real_photographs_match_torchvision_on_tensors_and_on_pillow(real):
@@ -136,11 +140,12 @@ def test_the_papers_cifar_crops_are_16_pixels_with_the_papers_chances():
     assert len(np.unique(recipes.order, axis=0)) == 24
 
 
-def test_a_crop_does_not_depend_on_the_others_in_its_batch():
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+def test_a_crop_does_not_depend_on_the_others_in_its_batch(fused):
     arrays, views = [noise(0, 30, 40), picture(1, 90, 20)], Views(**EVERYTHING)
     together, _ = make(arrays, views, 16, each=20)
-    with patch.dict(module.CHUNK_PIXELS, cpu=1):
-        torch.testing.assert_close(make(arrays, views, 16, each=20)[0], together)
+    with patch.dict(module.CHUNK_PIXELS, cpu=1), torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(make(arrays, views, 16, each=20, compiled=fused)[0], together)
     assert len(together.flatten(1).unique(dim=0)) == 40
 
 

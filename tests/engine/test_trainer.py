@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from tests.tiny import losses
+from tests.tiny import PRECISE, assert_same_run, losses
 from ucl_dist.config.schema import Train
 from ucl_dist.engine import ranks
 from ucl_dist.engine.footprint import bytes_per_crop, out_of_memory
@@ -111,20 +111,18 @@ def test_the_gradient_cosine_is_that_of_consecutive_steps(tiny):
 
 
 @pytest.mark.parametrize("method", [("mcc",), ("folder_split", "lump", "cassle")], ids=" ".join)
-def test_the_backbone_compiles_to_one_graph_for_all_steps_and_tasks(tiny, method):
-    graphs, compile_ = [], torch.compile
+def test_one_graph_of_the_backbone_and_two_of_the_views_serve_all_steps_and_tasks(tiny, method):
+    graphs = []
     torch.compiler.reset()
 
     def count(graph, _):
         graphs.append(graph)
         return graph
 
-    with patch(
-        "torch.compile", lambda module, **options: compile_(module, backend=count, fullgraph=True, dynamic=False)
-    ):
-        compiled = tiny.train(*method, "train.compile=true")
-    assert len(graphs) == 1
-    np.testing.assert_allclose(losses(compiled), losses(tiny.train(*method, name="eager")), rtol=1e-5)
+    with torch.compiler.set_stance(force_backend=count):
+        compiled = tiny.train(*method, *PRECISE, "train.compile=true")
+    assert len(graphs) == 3
+    assert_same_run(compiled, tiny.train(*method, *PRECISE, name="eager"), exact=False)
 
 
 def collectives_of_a_step(tiny):

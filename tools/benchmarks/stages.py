@@ -19,7 +19,8 @@ from ucl_dist.data import pixels
 from ucl_dist.data.build import cores, prepare
 from ucl_dist.data.decode import decode
 from ucl_dist.data.folders import images_in
-from ucl_dist.data.views import DRAWS, random_recipes, render
+from ucl_dist.data.recipes import DRAWS, random_recipes
+from ucl_dist.data.views import render
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn
 from ucl_dist.strategies.policies import most_redundant

@@ -277,7 +277,7 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32", "fp64"] = "auto"
     """`auto` is `bf16` on GPUs that have it, `fp16` on older ones and `fp32` on a CPU. `fp64` is for checks."""
     compile: Literal["auto", "true", "false"] = "auto"
-    """Compile the backbone. `auto` does so on one GPU, for runs long enough to repay it."""
+    """Compile the backbone and the views' colours. `auto` does so on one GPU, for runs long enough to repay it."""
     micro_batch: Count | None = None
     """The most crops that one device holds activations for. It never changes the result."""
     stop_after: Annotated[int, Field(ge=0)] | None = None

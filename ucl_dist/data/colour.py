@@ -1,34 +1,76 @@
-"""Colour operations on planar crops, [crops, 3, pixels] in [0, 1], in place and with factors for each crop."""
+"""Colour operations on planar crops in [0, 1], in place and with factors for each crop."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_dist.config.schema import Views
+from ucl_dist.data.pixels import upload
+from ucl_dist.data.recipes import HUE, Recipes
+
 LUMA = (0.2989, 0.587, 0.114)
 
 
-def luma(crops: Tensor) -> Tensor:
-    """[crops, 1, pixels]."""
+class Colouring:
+    """For recipes that are sorted by `hue_place`. Each call takes the crops of some `rows`, [crops, 3, x, y]."""
+
+    def __init__(self, recipes: Recipes, views: Views, device: torch.device, dtype: torch.dtype) -> None:
+        self._recipes, self._bounds = recipes, np.searchsorted(recipes.hue_place, range(5))
+        self._blends = upload(recipes.blends.transpose(1, 2, 0)[..., None, None], device, dtype)
+        self._offsets = upload(hue_offsets(recipes.amount[:, HUE])[..., None], device, dtype)
+        self._scale, self._shift = upload(normalisation(views)[..., None, None], device, dtype)
+
+    def before_blur(self, crops: Tensor, rows: slice) -> Tensor:
+        """Jitter and grayscale."""
+        bounds, planes = (self._bounds - rows.start).clip(0, len(crops)).tolist(), crops.flatten(2)
+        for place in range(4):
+            if (start := bounds[place]) < (stop := bounds[place + 1]):
+                _turn_hue_(planes[start:stop], self._offsets[rows][start:stop])
+            if place < 3 and bounds[4]:
+                _blend_(planes[: bounds[4]], *self._blends[place, :, rows.start : rows.start + bounds[4]])
+        if (some := chosen(self._recipes.grayscale[rows], crops.device)) is not None:
+            crops[some] = _luma(crops[some])
+        return crops
+
+    def after_blur(self, crops: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
+        """Solarise and normalise, to [crops, y, x, 3]."""
+        if (some := chosen(self._recipes.solarise[rows], crops.device)) is not None:
+            crops[some] = solarised(crops[some])
+        pixels = crops.mul_(self._scale).add_(self._shift).permute(0, 3, 2, 1)
+        return crops.new_empty(pixels.shape, dtype=dtype).copy_(pixels)
+
+
+def chosen(mask: np.ndarray, device: torch.device) -> Tensor | slice | None:
+    """An index for the rows of `mask`, if it has any."""
+    rows = np.flatnonzero(mask)
+    if len(rows) == 0:
+        return None
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else upload(rows, device)
+
+
+def normalisation(views: Views) -> np.ndarray:
+    """Each channel's scale, and its shift: [2, 3]."""
+    return np.array([(1, 1, 1), np.negative(views.mean)]) / views.std
+
+
+def _luma(crops: Tensor) -> Tensor:
     red, green, blue = crops.split(1, dim=1)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
-def blend_(crops: Tensor, factor: Tensor, to_gray: Tensor, to_mean: Tensor) -> None:
-    """factor * x + to_gray * gray + to_mean * mean(gray), clamped. Each factor is [crops, 1, 1].
-
-    Brightness, saturation and contrast are all of this form, so one pass applies a different one to each crop.
-    """
-    gray = luma(crops)
+def _blend_(crops: Tensor, factor: Tensor, to_gray: Tensor, to_mean: Tensor) -> None:
+    """factor * x + to_gray * gray + to_mean * mean(gray), clamped. Each factor is [crops, 1, 1]."""
+    gray = _luma(crops)
     mean = gray.mean(2, keepdim=True)
     torch.addcmul(gray.mul_(to_gray).add_(mean * to_mean), crops, factor, out=crops).clamp_(0, 1)
 
 
 def hue_offsets(turns: np.ndarray) -> np.ndarray:
-    """For turns of the hue in circles: the short way from each primary to the turned red, in sixths. [crops, 3, 1]."""
-    return ((6 * turns[:, None] - [0, 2, 4] + 3) % 6 - 3)[..., None]
+    """For turns of the hue in circles: the short way from each primary to the turned red, in sixths. [crops, 3]."""
+    return (6 * turns[:, None] - [0, 2, 4] + 3) % 6 - 3
 
 
-def turn_hue_(crops: Tensor, offsets: Tensor) -> None:
+def _turn_hue_(crops: Tensor, offsets: Tensor) -> None:
     """Rotate the HSV hue by `hue_offsets`, with no division and no branch on the wheel's sector."""
     red, green, blue = crops.split(1, dim=1)
     low, high = torch.minimum(green, blue).clamp_(max=red), torch.maximum(green, blue).clamp_(min=red)

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ucl_dist.config import Config
 from ucl_dist.data.pixels import Pixels, upload
-from ucl_dist.data.views import DRAWS, central_recipes, random_recipes, render
+from ucl_dist.data.recipes import DRAWS, central_recipes, random_recipes
+from ucl_dist.data.views import render
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, statistics_frozen
 from ucl_dist.engine.crops import Crops, Layout, Pass, lay_out
 from ucl_dist.engine.ranks import Ranks
@@ -46,8 +47,8 @@ def collect(rows: Tensor, layout: Layout, ranks: Ranks) -> Tensor:
 
 
 class Encoding:
-    def __init__(self, config: Config, pixels: Pixels, ranks: Ranks) -> None:
-        self.config, self.pixels, self.ranks = config, pixels, ranks
+    def __init__(self, config: Config, pixels: Pixels, ranks: Ranks, compiled: bool = False) -> None:
+        self.config, self.pixels, self.ranks, self.compiled = config, pixels, ranks, compiled
 
     def batch(self, sets: Sequence[Crops], tick: int, precise: bool = False) -> Batch:
         """Read and augment this rank's slice of `sets`."""
@@ -77,7 +78,8 @@ class Encoding:
         views = crops.views
         images = self.pixels.get(crops.ids[rows // views.count])
         draws = generator(self.config.seed, f"views {crops.purpose}", tick).random((rows.max() + 1, DRAWS))
-        result = render(images, random_recipes(draws[rows], images, views), views, self.config.data.size, dtype)
+        recipes = random_recipes(draws[rows], images, views)
+        result = render(images, recipes, views, self.config.data.size, dtype, self.compiled)
         if crops.blend:
             other, share = crops.blend
             if len(mixed := np.flatnonzero(rows < len(other.ids) * views.count)):

@@ -53,13 +53,13 @@ class _Reach(torch.autograd.Function):
 
 
 class Trainer:
-    def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray, compiled: bool = False) -> None:
+    def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray) -> None:
         self.learner, self.encoding, self.ranks, self.labels = learner, encoding, encoding.ranks, labels
         self.memory = Memory(learner.config)
         place(learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser = Optimiser(learner.config.optimizer, learner)
         self._scaler = self.ranks.accelerator.scaler
-        self.compiled = torch.compile(learner.backbone, dynamic=False) if compiled else None
+        self.compiled = torch.compile(learner.backbone, dynamic=False) if encoding.compiled else None
         self._last_gradient: Tensor | None = None
         self._prepared: list[int] = []
         self._model: nn.Module | None = None

@@ -11,9 +11,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from ucl_dist.config import Config
 from ucl_dist.data.build import prepare
 from ucl_dist.data.pixels import Pixels
+from ucl_dist.data.recipes import DRAWS, central_recipes, random_recipes
 from ucl_dist.data.samples import select
 from ucl_dist.data.streams import Stream
-from ucl_dist.data.views import DRAWS, central_recipes, random_recipes, render
+from ucl_dist.data.views import render
 from ucl_dist.errors import UserError
 from ucl_dist.reporting.console import printable
 from ucl_dist.reporting.figures import NAMED, style
