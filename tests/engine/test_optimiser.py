@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -28,6 +30,24 @@ def test_lars_neither_scales_nor_decays_vectors_and_zero_norms():
         parameter.grad = torch.full_like(parameter, gradient)
     Optimiser(LARS, model).step(0.01)
     assert [parameter.unique().item() for parameter in model] == pytest.approx([0, -1, 1], abs=1e-7)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_fused_updates_are_plain_sgds_for_any_layout_and_for_weights_that_join_late(momentum, device):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Conv2d(5, 7, 1), nn.Linear(7, 2))
+    plain = copy.deepcopy(model.to(device, torch.float64))
+    optimiser = Optimiser(Optimizer(momentum=momentum, weight_decay=0.1), model.to(memory_format=torch.channels_last))
+    oracle = torch.optim.SGD(plain.parameters(), 0.5, momentum, weight_decay=0.1, foreach=False)
+    for count in (2, 4, 6, 3):
+        for ours, theirs in [*zip(model.parameters(), plain.parameters(), strict=True)][:count]:
+            theirs.grad = torch.randn_like(theirs)
+            ours.grad = theirs.grad.clone()
+        optimiser.step(0.5)
+        oracle.step()
+        oracle.zero_grad()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-12)
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():

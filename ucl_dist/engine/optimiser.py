@@ -30,7 +30,7 @@ class Optimiser:
         spec, earlier = self._spec, self.sgd.state if hasattr(self, "sgd") else {}
         decay = spec.weight_decay if spec.name == "sgd" else 0
         parameters = list(self._model.parameters())
-        self.sgd: torch.optim.SGD = torch.optim.SGD(parameters, spec.lr, spec.momentum, 0, decay, foreach=True)
+        self.sgd: torch.optim.SGD = torch.optim.SGD(parameters, spec.lr, spec.momentum, 0, decay, fused=True)
         self.sgd.state.update({parameter: earlier[parameter] for parameter in parameters if parameter in earlier})
 
     @torch.no_grad()
@@ -38,8 +38,15 @@ class Optimiser:
         """Update, and clear the gradients."""
         group = self.sgd.param_groups[0]
         group["lr"] = lr
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in weights:
+            # The fused kernel walks a weight and its gradient in memory order, and wants a momentum for all or none.
+            if weight.grad.stride() != weight.stride():
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)
+            if self._spec.momentum and not self.sgd.state[weight]:
+                self.sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         if self._spec.name == "lars":
-            self._clip([weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], lr)
+            self._clip([weight for weight in weights if weight.ndim > 1], lr)
         self.sgd.step()
         self.sgd.zero_grad()
 
