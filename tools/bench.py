@@ -57,7 +57,7 @@ def measure(options: argparse.Namespace, work: Path, results: dict[str, Any]) ->
     if "knn" in parts:
         yield "knn", stages.neighbours(config)
     if "scale_out" in parts:
-        yield "scale_out", scale_out(named["mcc_224"], work, step_seconds("mcc_224"))
+        yield "scale_out", scale_out(named["mcc_224"], work, step_seconds("mcc_224") if GPU else None)
     if "start" in parts:
         yield "start", footprints.start_up()
     if "memory" in parts:

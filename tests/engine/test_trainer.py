@@ -125,6 +125,18 @@ def test_one_graph_of_the_backbone_and_two_of_the_views_serve_all_steps_and_task
     assert_same_run(compiled, tiny.train(*method, *PRECISE, name="eager"), exact=False)
 
 
+def train_traced(tiny, words):
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        return tiny.train(*words, "train.compile=true", name="compiled")
+
+
+@pytest.mark.xdist_group("pool")
+def test_a_compiled_backbone_still_normalises_across_ranks(tiny, pool):
+    words = ["model.bn_views=2", *PRECISE]
+    assert_same_run(pool(2).run(train_traced, tiny, words)[0], tiny.train(*words), exact=False)
+
+
 def collectives_of_a_step(tiny):
     with tiny.trainer("memory.policy=reservoir", "model.bn_views=2") as run:
         run.run(4)

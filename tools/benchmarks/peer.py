@@ -56,9 +56,8 @@ class MultiView(Dataset[Tensor]):
         return torch.stack([self.transform(image) for _ in range(self.count)])
 
 
-def loader(files: Path, config: Config, chunk: int, decoded: bool = False) -> Iterator[Tensor]:
+def loader(dataset: MultiView, chunk: int) -> Iterator[Tensor]:
     """[chunk, views, 3, size, size] without end, from a worker on every core."""
-    dataset = MultiView(files, config.views, config.data.size, decoded)
     sampler = RandomSampler(dataset, replacement=True, num_samples=10**9)
     return iter(DataLoader(dataset, chunk, sampler=sampler, num_workers=cores(), pin_memory=GPU))
 
@@ -70,7 +69,8 @@ def peer_speeds(config: Config, files: Path, images: int, steps: int) -> dict[st
     multi_crop, count = config.objective.name != "simsiam", config.views.count
     # Chunks so small that what the workers have queued is less than one step.
     chunk = max(size for size in range(1, max(1, images // (2 * cores())) + 1) if images % size == 0)
-    batches, original = loader(files, config, chunk), Learner(config, Registry(), classes=2, tasks=1)
+    batches = loader(MultiView(files, config.views, config.data.size, decoded=False), chunk)
+    original = Learner(config, Registry(), classes=2, tasks=1)
     mean, std = (255 * torch.tensor(x, device=DEVICE)[:, None, None] for x in (config.views.mean, config.views.std))
 
     def speed(mixed: bool) -> float:

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.looping import looping
 from benchmarks.steps import release, warm_up
-from benchmarks.timing import GPU, seconds
+from benchmarks.timing import seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Train
@@ -87,8 +87,7 @@ def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str
     calls = counts["reductions"] + counts["gathers"] + counts["gradient_buckets"]
     moved = 2 * (counts["gradient_bytes"] + counts["reduced_bytes"]) + counts["gathered_bytes"]
 
-    timed = GPU and one_gpu is not None
-    step = one_gpu if timed and one_gpu else ASSUMED_STEP
+    timed, step = one_gpu is not None, one_gpu or ASSUMED_STEP
     usual = workload.config(work, "stream.batch=100", "train.compile=false")
     result: dict[str, Any] = {**counts, "repeated_share": share, "timed": timed}
     for size, (latency, bandwidth) in NETWORK.items():

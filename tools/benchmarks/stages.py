@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from benchmarks.peer import loader
-from benchmarks.timing import DEVICE, GPU, race
+from benchmarks.peer import MultiView, loader
+from benchmarks.timing import DEVICE, GPU, ROUNDS, middle, race, seconds
 from ucl_dist.config import Config
 from ucl_dist.data import pixels
 from ucl_dist.data.build import cores, prepare
@@ -68,15 +68,25 @@ def viewing(config: Config, files: Path) -> dict[str, float]:
     arrays = [decode(Path(path).read_bytes(), 512) for path in images_in(files)][: 200 if GPU or size <= 32 else 10]
     images = pixels.pack(arrays, DEVICE)[np.arange(len(arrays)).repeat(views.count)]
     crops, dtype = len(images.layout), torch.bfloat16 if GPU else torch.float32
-    contenders: dict[str, Any] = {
-        "ours": lambda: render(images, random_recipes(rng.random((crops, DRAWS)), images, views), views, size, dtype)
-    }
-    speeds = {name: crops / time for name, time in race(contenders).items()}
 
-    # Its workers run ahead while others are timed, so it is timed alone and for long enough to drain them.
-    batches, chunks = loader(files, config, chunk=2, decoded=True), max(len(arrays) // 2, 10 * cores())
-    lap = race({"torchvision": lambda: [next(batches).float() for _ in range(chunks)]}, rounds=3)
-    speeds["torchvision"] = 2 * chunks * views.count / lap["torchvision"]
+    def ours(compiled: bool) -> float:
+        def make() -> None:
+            render(images, random_recipes(rng.random((crops, DRAWS)), images, views), views, size, dtype, compiled)
+
+        make()
+        return crops / seconds(make, 5)
+
+    def torchvision() -> float:
+        # A new loader each time: one that lived on would work ahead, and slow the others down, while they are timed.
+        batches, chunks = loader(dataset, chunk=2), 100 if size <= 32 else 8 * cores()
+        seconds(lambda: next(batches), 2 * cores())
+        return 2 * views.count / seconds(lambda: next(batches).float(), chunks)
+
+    dataset = MultiView(files, views, size, decoded=True)
+    eager, pillow = middle([(ours(False), torchvision()) for _ in range(ROUNDS)])
+    speeds = {"ours": eager, "torchvision": pillow}
+    if GPU:
+        speeds["ours_compiled"] = ours(True)
 
     if importlib.util.find_spec("kornia"):
         import kornia.augmentation as K

@@ -2,7 +2,6 @@
 
 import gc
 import importlib.util
-import statistics
 from pathlib import Path
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from benchmarks.footprints import peak_gib
 from benchmarks.looping import looping
 from benchmarks.peer import peer_speeds
-from benchmarks.timing import GPU, ROUNDS, seconds
+from benchmarks.timing import GPU, ROUNDS, middle, seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
 from ucl_dist.engine.loop import Loop
@@ -43,11 +42,9 @@ def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
             return (loop.position.crops - before) / (lap * workload.steps)  # an epoch's last batch is short
 
         bare()
-        laps = [(speed(), crops / seconds(bare, workload.steps)) for _ in range(ROUNDS)]
-    result = {"crops": crops, "ours": statistics.median(lap[0] for lap in laps)}
-    result["limit"] = statistics.median(lap[1] for lap in laps)
-    result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
-    return result
+        ours, limit = middle([(speed(), crops / seconds(bare, workload.steps)) for _ in range(ROUNDS)])
+    peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
+    return {"crops": crops, "ours": ours, "limit": limit, "peak_gib": peak}
 
 
 def measure(workload: Workload, work: Path) -> dict[str, float]:

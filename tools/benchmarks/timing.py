@@ -8,7 +8,7 @@ import torch
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-ROUNDS = 3
+ROUNDS = 3 if GPU else 5
 
 
 def seconds(work: Callable[[], object], times: int = 1) -> float:
@@ -21,6 +21,11 @@ def seconds(work: Callable[[], object], times: int = 1) -> float:
     if GPU:
         torch.cuda.synchronize()
     return (time.perf_counter() - start) / times
+
+
+def middle(laps: list[tuple[float, float]]) -> tuple[float, float]:
+    """The pair with the median ratio. A machine's speed drifts, and less within a round than between rounds."""
+    return sorted(laps, key=lambda pair: pair[0] / pair[1])[len(laps) // 2]
 
 
 def race(contenders: dict[str, Callable[[], object]], times: int = 1, rounds: int = 5) -> dict[str, float]:

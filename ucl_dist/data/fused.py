@@ -57,7 +57,7 @@ def _any_length(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _before_blur(crops: Tensor, blends: Tensor, hue_place: Tensor, offsets: Tensor, grayscale: Tensor) -> Tensor:
-    channels = crops.flatten(2).unbind(1)
+    channels: Channels = crops.flatten(2).unbind(1)
     mean = _luma(_jittered(channels, blends[:, 0], hue_place[:, :1], offsets, 0.0)).mean(1, keepdim=True)
     channels = _jittered(channels, blends[:, 1], hue_place[:, 1:], offsets, mean)
     gray = _luma(channels)
