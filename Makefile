@@ -23,7 +23,7 @@ GPU_PYTHON ?= $(BIN)/python
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.ready-dev)
 	$(GPU_PYTHON) -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
 	$(GPU_PYTHON) -m pytest -q -m gpu -n 8
-	PYTHONPATH=.:$$PYTHONPATH $(GPU_PYTHON) tools/bench.py --json gpu-check.json $(BENCH)
+	PYTHONPATH=.:$$PYTHONPATH $(GPU_PYTHON) tools/bench.py --json gpu-check.json --only cifar10 steps $(BENCH)
 
 .venv/.ready: pyproject.toml tools/setup.sh
 	bash tools/setup.sh "$(PYTHON)"

@@ -1,6 +1,7 @@
 """Measure ucl-dist against the model's own limit and against the usual pipeline, on the device at hand."""
 
 import argparse
+import importlib.util
 import json
 import platform
 import tempfile
@@ -89,6 +90,9 @@ def main() -> None:
         setting, "" if GPU else "\nOn a CPU the ResNet-18 workloads have smaller batches: `crops` is each one's step."
     )
     print("Speeds are crops, images or queries a second.")
+    for library in ("lightly", "kornia", "ffcv"):
+        if not importlib.util.find_spec(library):
+            print(f"{library} is not installed, so nothing is compared with it.")
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as work:
         for name, value in measure(options, Path(work), results):

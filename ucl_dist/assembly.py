@@ -9,14 +9,13 @@ from ucl_dist.data.pixels import Pixels
 from ucl_dist.data.samples import select
 from ucl_dist.data.streams import Stream
 from ucl_dist.engine.encoding import Encoding
+from ucl_dist.engine.footprint import repays_compiling
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.errors import UserError
 from ucl_dist.evaluation.protocols import has_columns
 from ucl_dist.registry import Registry
-
-COMPILE_FROM = 3e10  # input pixels in a run, from which compiling on a GPU should repay its time
 
 
 class Assembly:
@@ -39,8 +38,8 @@ class Assembly:
             )
         if getattr(config.strategies.get("replay"), "memory_only", False) and images < config.memory.capacity:
             raise UserError(f"Steps begin once the memory is full, and {images} images never fill memory.capacity.")
-        work = images * config.stream.repeats * config.views.count * config.data.size**2
-        repays = ranks.device.type == "cuda" and ranks.size == 1 and not columns and work > COMPILE_FROM
-        compiled = config.train.compile == "true" or (config.train.compile == "auto" and repays)
+        compiled = config.train.compile == "true"
+        if config.train.compile == "auto" and ranks.device.type == "cuda" and ranks.size == 1 and not columns:
+            compiled = repays_compiling(learner, images)
         with closing(Pixels(self.prepared, ranks.device, config.data.workers or cores_per_rank())) as pixels:
             yield Trainer(learner, Encoding(config, pixels, ranks, compiled), samples.labels)

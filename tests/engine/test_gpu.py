@@ -9,8 +9,11 @@ import torch
 
 from tests.engine.test_invariants import METHODS
 from tests.tiny import PRECISE, assert_same_run, final_state, losses
+from ucl_dist.config.schema import Model
 from ucl_dist.data import pixels
+from ucl_dist.engine.learner import place
 from ucl_dist.errors import UserError
+from ucl_dist.models.resnet import ResNet
 
 pytestmark = pytest.mark.gpu
 GPU = "train.device=cuda"
@@ -88,6 +91,25 @@ def test_compiling_changes_nothing(tiny, keys):
     torch.compiler.reset()
     words = [GPU, *PRECISE, *keys]
     assert_same_run(tiny.train(*words), tiny.train(*words, "train.compile=true", name="compiled"), exact=False)
+
+
+def test_the_last_crops_of_a_huge_step_fare_as_the_first():
+    """The stem's output has more than 2**31 elements here, as in Seq-ImageNet-100's step."""
+    if torch.cuda.mem_get_info()[0] < 45e9:
+        pytest.skip("needs 45 GB of free GPU memory")
+    torch.compiler.reset()
+    network = ResNet(Model(stem="imagenet", blocks=1))
+    place(network, torch.device("cuda"), torch.float32)
+    for call in (network, torch.compile(network, dynamic=False)):
+        tile = torch.randn(100, 3, 224, 224, device="cuda", dtype=torch.bfloat16)
+        crops = tile.repeat(28, 1, 1, 1).contiguous(memory_format=torch.channels_last).requires_grad_()
+        with torch.autocast("cuda", torch.bfloat16), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            features = call(crops).float()
+            (features * torch.randn_like(features[:100]).repeat(28, 1)).sum().backward()
+        for values in (features.detach(), crops.grad):
+            first, last = values[:100].float(), values[-100:].float()
+            assert (first - last).norm() < 0.2 * first.norm()
+    torch.cuda.empty_cache()
 
 
 def test_running_out_of_memory_names_keys_that_fit(tiny):

@@ -11,10 +11,13 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from tests.tiny import PRECISE, assert_same_run, losses
+from ucl_dist.config import load_config
 from ucl_dist.config.schema import Train
 from ucl_dist.engine import ranks
-from ucl_dist.engine.footprint import bytes_per_crop, out_of_memory
+from ucl_dist.engine.footprint import bytes_per_crop, out_of_memory, repays_compiling
+from ucl_dist.engine.learner import Learner
 from ucl_dist.errors import UserError
+from ucl_dist.registry import Registry
 
 
 def forward_rows(run):
@@ -123,6 +126,20 @@ def test_one_graph_of_the_backbone_and_two_of_the_views_serve_all_steps_and_task
         compiled = tiny.train(*method, *PRECISE, "train.compile=true")
     assert len(graphs) == 3
     assert_same_run(compiled, tiny.train(*method, *PRECISE, name="eager"), exact=False)
+
+
+@pytest.mark.parametrize(
+    ("presets", "images", "expected"),
+    [
+        (["cifar10_seq"], 50_000, False),
+        (["cifar10_split"], 200 * 50_000, True),
+        (["cifar10_split", "small"], 200 * 50_000, False),
+        (["core50_seq"], 120_000, True),
+    ],
+    ids=str,
+)
+def test_compiling_is_for_runs_with_much_work_whatever_their_images_size(presets, images, expected):
+    assert repays_compiling(Learner(load_config(presets), Registry(), classes=2, tasks=1), images) == expected
 
 
 def train_traced(tiny, words):

@@ -21,8 +21,8 @@ def looping(
 ) -> Iterator[tuple[Loop, list[dict[str, Any]]]]:
     """The loop, and the lines that it logs."""
     assembly, lines = Assembly(config, ranks or Ranks(config.train)), list[dict[str, Any]]()
-    # These few photographs would fit on the device, and ImageNet's would not.
-    resident = 0 if config.data.size > 128 else pixels.RESIDENT_BYTES
+    # These few images would fit on the device, and CORe50's or ImageNet's would not.
+    resident = 0 if config.data.size >= 128 else pixels.RESIDENT_BYTES
     with (
         patch.object(pixels, "RESIDENT_BYTES", resident),
         assembly.trainer() as trainer,

@@ -1,13 +1,14 @@
 """The pipeline that the papers use: torchvision transforms on Pillow in a DataLoader, and lightly's losses."""
 
 import copy
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
@@ -24,7 +25,11 @@ from ucl_dist.registry import Registry
 def pillow_views(views: Views, size: int) -> transforms.Compose:
     """To uint8: normalising on the device is the faster way."""
     jitter = transforms.ColorJitter(views.brightness, views.contrast, views.saturation, views.hue)
-    blur = transforms.GaussianBlur(2 * views.blur_radius + 1, views.blur_sigma)
+
+    def blur(image: Image.Image) -> Image.Image:
+        """Pillow's own, which is many times faster than torchvision's."""
+        return image.filter(ImageFilter.GaussianBlur(random.uniform(*views.blur_sigma)))
+
     return transforms.Compose(
         [
             transforms.RandomResizedCrop(
@@ -59,7 +64,8 @@ class MultiView(Dataset[Tensor]):
 def loader(dataset: MultiView, chunk: int) -> Iterator[Tensor]:
     """[chunk, views, 3, size, size] without end, from a worker on every core."""
     sampler = RandomSampler(dataset, replacement=True, num_samples=10**9)
-    return iter(DataLoader(dataset, chunk, sampler=sampler, num_workers=cores(), pin_memory=GPU))
+    options: dict[str, Any] = {"num_workers": cores(), "multiprocessing_context": "fork", "pin_memory": GPU}
+    return iter(DataLoader(dataset, chunk, sampler=sampler, **options))
 
 
 def peer_speeds(config: Config, files: Path, images: int, steps: int) -> dict[str, float]:

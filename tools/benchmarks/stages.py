@@ -31,13 +31,12 @@ def reading(config: Config) -> dict[str, float]:
     prepared, rng = prepare(config.data), np.random.default_rng(0)
     entry, files = prepared.manifest.entries[0], images_in(config.data.source / "train")
     total = len(entry.labels) // 100 * 100
-    resident = pixels.RESIDENT_BYTES if entry.largest <= 32 * 32 else 0
-    # Photographs are decoded anew each time. Small images stay on the device, as they do in a run.
-    with patch.multiple(pixels, RESIDENT_BYTES=resident, CACHE_BYTES=3 * entry.largest * 200):
+    # Every image is read anew: the cache holds two batches, and each lap takes its four or more in the same order.
+    batches = rng.permutation(total).reshape(-1, 100)
+    with patch.multiple(pixels, RESIDENT_BYTES=0, CACHE_BYTES=3 * entry.largest * 200):
         store = pixels.Pixels(prepared, DEVICE, cores())
 
     def ours() -> None:
-        batches = rng.permutation(total).reshape(-1, 100)
         for ids, upcoming in zip(batches, [*batches[1:], batches[0][:0]], strict=True):
             store.prefetch(np.concatenate([ids, upcoming]))
             store.get(ids)

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from benchmarks.peer import peer_speeds
 from benchmarks.timing import GPU, ROUNDS, middle, seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
+from ucl_dist.engine.encoding import collect
 from ucl_dist.engine.loop import Loop
 from ucl_dist.engine.step import Step
 
@@ -21,29 +23,47 @@ def warm_up(loop: Loop) -> None:
     seconds(loop.advance, (12 if GPU else 2) * loop.config.stream.repeats)
 
 
-def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-    with looping(config) as (loop, lines):
-        warm_up(loop)
-        trainer, crops = loop.trainer, lines[-1]["crops"]
-        # The limit is the same step with its crops made once, and with no memory and no log.
-        step = Step(trainer, loop.stream.at(loop.position.ticks - 1))
-        for hook in trainer.learner.hooks:
-            hook.plan(step)
+def _bare_step(loop: Loop) -> Callable[[], None]:
+    """The limit: the last step again and again, with its crops made once, and with no memory and no log."""
+    trainer, ranks, learner = loop.trainer, loop.ranks, loop.trainer.learner
+    step = Step(trainer, loop.stream.at(loop.position.ticks - 1))
+    for hook in learner.hooks:
+        hook.plan(step)
+    batch = step.batch([step.crops["main"]])
+    groups = batch.pixels[0].split(batch.layout.passes[0].local)
 
-        def bare() -> None:
-            step.forward(track=True, call=trainer.compiled)
-            torch.stack([*trainer.learner.objective.loss(step).values()]).sum().backward()
-            trainer.optimiser.step(step.lr)
+    def plain_forward() -> None:
+        with ranks.autocast():
+            rows = collect(torch.cat([learner.backbone(group) for group in groups]), batch.layout, ranks)
+            step.features = {"main": rows.unflatten(0, batch.shapes[0])}
+            step.embeddings = learner.objective.projector(step.features["main"]).to(ranks.dtype)
+
+    def bare() -> None:
+        if trainer.compiled is None:
+            plain_forward()
+        else:
+            step.forward(track=True, call=trainer.compiled)  # a pass for each group would need a graph of its own
+        torch.stack([*learner.objective.loss(step).values()]).sum().backward()
+        trainer.optimiser.step(step.lr)
+
+    return bare
+
+
+def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
+    with looping(config) as (loop, lines):
 
         def speed() -> float:
             before, lap = loop.position.crops, seconds(loop.advance, workload.steps)
             return (loop.position.crops - before) / (lap * workload.steps)  # an epoch's last batch is short
 
+        warm_up(loop)
+        if GPU:
+            torch.cuda.reset_peak_memory_stats()  # it holds what cuDNN took to choose its kernels
+            seconds(loop.advance, config.stream.repeats)
+        peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
+        bare, crops = _bare_step(loop), lines[-1]["crops"]
         bare()
         ours, limit = middle([(speed(), crops / seconds(bare, workload.steps)) for _ in range(ROUNDS)])
-    peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
     return {"crops": crops, "ours": ours, "limit": limit, "peak_gib": peak}
 
 

@@ -1,6 +1,5 @@
-"""All of Seq-CIFAR-10 as one command, with start-up, compilation, evaluations and the report."""
+"""All of Seq-CIFAR-10 as one command, with start-up, evaluations and the report."""
 
-import os
 import subprocess
 import sys
 import time
@@ -20,9 +19,8 @@ def seq_cifar10(root: Path | None, work: Path) -> dict[str, Any]:
     keys = [f"data.root={root or _generated(work / 'cifar10')}", f"data.shards={work / 'shards-cifar10'}"]
     prepare(load_config(["cifar10_seq"], keys).data)
     command = [sys.executable, "-m", "ucl_dist", "train", "-c", "cifar10_seq", *keys]
-    caches = {"TORCHINDUCTOR_CACHE_DIR": str(work / "inductor"), "TRITON_CACHE_DIR": str(work / "triton")}
     start = time.perf_counter()
-    subprocess.run([*command, f"run_dir={work / 'cifar10-run'}"], check=True, env={**os.environ, **caches})
+    subprocess.run([*command, f"run_dir={work / 'cifar10-run'}"], check=True)
     seconds, results = time.perf_counter() - start, Run(work / "cifar10-run").results()
     scores = {key: results["knn"]["all_classes"][key] for key in ("accuracy", "forgetting", "untrained")}
     return {"seconds": seconds, "crops": results["crops"], **(scores if root else {})}

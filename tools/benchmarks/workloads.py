@@ -25,6 +25,7 @@ class Workload:
     stored: int
     cpu_batch: int  # the paper's is too slow to repeat on a CPU
     gpu_steps: int  # in one round
+    compiled: bool  # as a GPU does by default, over the preset's whole stream
 
     @property
     def steps(self) -> int:
@@ -33,7 +34,11 @@ class Workload:
     def config(self, work: Path, *overrides: str) -> Config:
         keys = ["data.dataset=folder", "data.tasks=1", f"data.root={work / str(self.stored)}"]
         keys += [f"data.shards={work / f'shards-{self.stored}'}"]
-        keys += ["eval.bank_per_class=2", "eval.test_per_class=2", f"train.compile={str(GPU).lower()}"]
+        keys += [
+            "eval.bank_per_class=2",
+            "eval.test_per_class=2",
+            f"train.compile={str(GPU and self.compiled).lower()}",
+        ]
         if GPU:
             return load_config(self.presets, [*keys, *overrides])
         config = load_config(self.presets, [*keys, f"stream.batch={self.cpu_batch}", *overrides])
@@ -43,12 +48,12 @@ class Workload:
 
 
 WORKLOADS = [
-    Workload("mcc_32", ("cifar10_seq",), 32, cpu_batch=2, gpu_steps=15),
-    Workload("mcc_128", ("core50_seq",), 128, cpu_batch=2, gpu_steps=9),
-    Workload("mcc_224", ("imagenet100_seq",), 224, cpu_batch=2, gpu_steps=6),
-    Workload("simsiam_32", ("cifar10_split",), 32, cpu_batch=32, gpu_steps=60),
-    Workload("simsiam_224", ("imagenet100_split",), 224, cpu_batch=12, gpu_steps=15),
-    Workload("small", ("cifar10_seq", "small"), 32, cpu_batch=100, gpu_steps=30),
+    Workload("mcc_32", ("cifar10_seq",), 32, cpu_batch=2, gpu_steps=15, compiled=False),
+    Workload("mcc_128", ("core50_seq",), 128, cpu_batch=2, gpu_steps=9, compiled=True),
+    Workload("mcc_224", ("imagenet100_seq",), 224, cpu_batch=2, gpu_steps=6, compiled=True),
+    Workload("simsiam_32", ("cifar10_split",), 32, cpu_batch=32, gpu_steps=60, compiled=True),
+    Workload("simsiam_224", ("imagenet100_split",), 224, cpu_batch=12, gpu_steps=15, compiled=True),
+    Workload("small", ("cifar10_seq", "small"), 32, cpu_batch=100, gpu_steps=6, compiled=False),
 ]
 
 

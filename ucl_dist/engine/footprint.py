@@ -1,4 +1,4 @@
-"""What to tell a user whose step does not fit the device."""
+"""What follows from the size of a backbone's activations: whether to compile it, and which step would fit."""
 
 import copy
 
@@ -10,6 +10,8 @@ from ucl_dist.engine.learner import Learner
 from ucl_dist.errors import UserError
 
 HEADROOM = 0.7  # of a device's memory, for stored activations: gradients and workspaces need the rest
+# Bytes of activations over a run. By an estimate that is two minutes of an H100, of which compiling saves its own time.
+COMPILE_FROM = 2e13
 
 
 def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
@@ -26,6 +28,12 @@ def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         backbone(torch.zeros(2, 3, size, size))
     return sum(kept.values()) // 2
+
+
+def repays_compiling(learner: Learner, stream_images: int) -> bool:
+    config = learner.config
+    crops = stream_images * config.stream.repeats * config.views.count * (2 if "replay" in config.strategies else 1)
+    return crops * bytes_per_crop(learner, 2) > COMPILE_FROM
 
 
 def out_of_memory(learner: Learner, encoding: Encoding, device_bytes: int) -> UserError:
