@@ -46,9 +46,9 @@ def measure(options: argparse.Namespace, work: Path, results: dict[str, Any]) ->
             f"steps.{name}",
             steps.measure(named[name], work) if GPU else footprints.apart(steps.measure, named[name], work),
         )
-    for size in (32, 224):
+    for size in (32, 128, 224):
         config = named[f"mcc_{size}"].config(work)
-        if "views" in parts:
+        if "views" in parts and size != 128:
             yield f"views.{size}", stages.viewing(config, work / "files" / str(size))
         if "reads" in parts:
             yield f"reads.{size}", stages.reading(config)

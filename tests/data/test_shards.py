@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -16,10 +17,11 @@ from tests.engine.test_checkpoints import files_limited_to
 from tests.images import picture, write_classes, write_image
 from tests.tiny import assert_same_run, environment
 from ucl_dist.config.schema import Data
-from ucl_dist.data import build, pixels
+from ucl_dist.data import build, pixels, reading
 from ucl_dist.data.build import prepare
 from ucl_dist.data.folders import images_in
-from ucl_dist.data.pixels import Pixels, Reader
+from ucl_dist.data.pixels import Pixels
+from ucl_dist.data.reading import Reader
 from ucl_dist.errors import RunError, UserError
 
 pytestmark = pytest.mark.skipif(build.resolve_loader(Data()) != "ffcv", reason="needs FFCV")
@@ -36,8 +38,11 @@ def changed(data, **keys):
 
 
 def everything(data):
-    reader = Reader(prepare(data))
-    return reader.read(np.arange(reader.starts[-1]))
+    prepared = prepare(data)
+    reader, largest = Reader(prepared), max(entry.largest for entry in prepared.manifest.entries)
+    buffers = list(np.empty((reader.starts[-1], 3 * largest), np.uint8))
+    sides = reader.read(np.arange(len(buffers)), buffers)
+    return [np.ndarray((*side, 3), np.uint8, buffer) for side, buffer in zip(sides, buffers, strict=True)]
 
 
 def assert_loaders_agree(data):
@@ -177,7 +182,13 @@ def test_a_shard_that_changes_under_a_run_stops_it(data):
     reader = Reader(prepare(data))
     os.truncate(next(data.shards.glob("train-000*")), 100)
     with pytest.raises(RunError, match="changed while it was in use"):
-        reader.read(np.array([0]))
+        reader.read(np.array([0]), [np.empty(1000, np.uint8)])
+
+
+@pytest.mark.parametrize("loader", ["ffcv", "direct"])
+def test_an_image_is_never_written_past_its_buffer(data, loader):
+    with pytest.raises(RunError, match=r"larger image|has grown"):
+        Reader(prepare(changed(data, loader=loader))).read(np.array([0]), [np.empty(12 * 12 * 3 - 1, np.uint8)])
 
 
 def test_copied_shards_train_without_the_dataset(tiny, tmp_path):
@@ -263,21 +274,34 @@ def test_without_ffcv_a_run_reads_the_files_and_says_so(data, monkeypatch, messa
 
 
 @pytest.mark.parametrize("resident", [2**30, 0])
-def test_pixels_come_by_id_in_any_order_and_leave_no_thread(data, resident):
-    expected, rng, kept, threads = everything(data), np.random.default_rng(0), [], threading.active_count()
-    for _ in range(10):
-        with patch.multiple(pixels, RESIDENT_BYTES=resident, CACHE_BYTES=2000):
+@pytest.mark.parametrize("slots", [1, 4, 8, 100])
+def test_pixels_come_by_id_in_any_order_and_leave_no_thread(data, resident, slots):
+    expected, rng, threads, read = everything(data), np.random.default_rng(0), threading.active_count(), Reader.read
+
+    def late(reader, ids, buffers):
+        time.sleep(0.002 * (ids[0] % 3))  # so that reads end out of order
+        return read(reader, ids, buffers)
+
+    for _ in range(6):
+        with patch.object(pixels, "RESIDENT_BYTES", resident), patch.object(reading, "CACHE_BYTES", slots * 504):
             store = Pixels(prepare(data), torch.device("cpu"), workers=3)
-        for ids in rng.integers(0, 16, (5, 7)):
-            store.prefetch(rng.integers(0, 16, 4))
-            kept.append((ids, store.get(ids)))
+        with patch.object(Reader, "read", late):
+            for ids in rng.integers(0, 16, (6, 5)):
+                images = store.get(ids)
+                for ahead in rng.integers(0, 16, (3, 4)):  # reading ahead must leave `images` alone
+                    store.prefetch(ahead)
+                for id_, (offset, height, width) in zip(ids, images.layout, strict=True):
+                    image = images.pixels[offset : offset + height * width * 3].view(height, width, 3)
+                    assert np.array_equal(image, expected[id_])
         store.close()
-    for ids, images in kept:
-        for id_, (offset, height, width) in zip(ids, images.layout, strict=True):
-            assert np.array_equal(
-                images.pixels[offset : offset + height * width * 3].view(height, width, 3), expected[id_]
-            )
     assert threading.active_count() <= threads
+
+
+def test_a_run_is_the_same_whether_its_pixels_are_resident_or_pass_through_a_small_cache(tiny):
+    words = ["folder_split", "lump", "data.loader=ffcv", "eval.batch=4"]
+    resident = tiny.train(*words)
+    with patch.object(pixels, "RESIDENT_BYTES", 0), patch.object(reading, "CACHE_BYTES", 7 * 504):
+        assert_same_run(resident, tiny.train(*words, name="streamed"), exact=True)
 
 
 def listings_of_a_run(tiny):

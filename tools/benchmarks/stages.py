@@ -31,15 +31,24 @@ def reading(config: Config) -> dict[str, float]:
     prepared, rng = prepare(config.data), np.random.default_rng(0)
     entry, files = prepared.manifest.entries[0], images_in(config.data.source / "train")
     total = len(entry.labels) // 100 * 100
-    # Every image is read anew: the cache holds two batches, and each lap takes its four or more in the same order.
     batches = rng.permutation(total).reshape(-1, 100)
-    with patch.multiple(pixels, RESIDENT_BYTES=0, CACHE_BYTES=3 * entry.largest * 200):
+    # As in a run, 32 px images stay on the device. Others are read anew: the cache holds three batches,
+    # and each lap takes eight or more in the same order.
+    resident = pixels.RESIDENT_BYTES if entry.largest <= 32 * 32 else 0
+    with (
+        patch.object(pixels, "RESIDENT_BYTES", resident),
+        patch("ucl_dist.data.reading.CACHE_BYTES", 3 * entry.largest * 300),
+    ):
         store = pixels.Pixels(prepared, DEVICE, cores())
 
     def ours() -> None:
         for ids, upcoming in zip(batches, [*batches[1:], batches[0][:0]], strict=True):
             store.prefetch(np.concatenate([ids, upcoming]))
-            store.get(ids)
+            images = store.get(ids)
+            if resident:  # no pixel has moved so far
+                images.pixels.unfold(0, 3 * entry.largest, 1).index_select(
+                    0, pixels.upload(images.layout[:, 0], DEVICE)
+                )
 
     with closing(store), ThreadPoolExecutor(cores()) as pool:
         contenders: dict[str, Any] = {

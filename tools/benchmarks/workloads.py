@@ -72,7 +72,7 @@ def lay_out_images(source: Path | None, work: Path) -> None:
         for array, file in zip(arrays, files, strict=True):
             Image.fromarray(array).resize(size, Image.Resampling.BICUBIC).save(file, quality=90)
         # On a GPU, enough photographs that none arrives twice, and so out of the decoder's cache.
-        count = {32: 5000, 128: 3000, 224: 8000}[stored] if GPU else {32: 2000, 128: 40, 224: 400}[stored]
+        count = {32: 5000, 128: 3000, 224: 8000}[stored] if GPU else {32: 2000, 128: 2000, 224: 800}[stored]
         for split, images in (("train", count), ("test", 4)):
             for i in range(images):
                 link = folder / split / str(i % 2) / f"{i}.{suffix}"

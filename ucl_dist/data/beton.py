@@ -7,7 +7,7 @@ and `label`.
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from unittest.mock import patch
 
@@ -65,27 +65,26 @@ class Beton:
         self._images = reader.metadata["f0"]
         self._sizes = reader.alloc_table["size"]  # one allocation a sample, in order
 
-    def read(self, rows: np.ndarray) -> list[np.ndarray]:
-        """uint8 [height, width, 3] for each row."""
+    def read(self, rows: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+        """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""
+        records, encoded = self._images[rows], []
         with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123
             descriptor = file.fileno()
-            records = self._images[rows].tolist()
-            stored = [
-                os.pread(descriptor, size, record[3])
-                for record, size in zip(records, self._sizes[rows].tolist(), strict=True)
-            ]
+            for record, size, buffer in zip(records.tolist(), self._sizes[rows].tolist(), buffers, strict=True):
+                mode, width, height, offset = record
+                if 3 * height * width > len(buffer):
+                    raise RunError(f"{self._path} holds a larger image than its manifest says. Remove both.")
+                if mode == JPEG:
+                    encoded.append((os.pread(descriptor, size, offset), buffer, height, width))
+                else:
+                    os.preadv(descriptor, [buffer[:size].data], offset)
             # The native decoder trusts its input, so it gets only bytes of the file that was verified.
             if _version(os.fstat(descriptor)) != self._version:
                 raise RunError(f"{self._path} changed while it was in use. Repeat the command.")
-        return [self._decode(content, *record[:3]) for content, record in zip(stored, records, strict=True)]
-
-    def _decode(self, content: bytes, mode: int, width: int, height: int) -> np.ndarray:
-        if mode != JPEG:
-            return np.ndarray((height, width, 3), np.uint8, content)
-        image = np.empty((height, width, 3), np.uint8)
-        if imdecode(np.frombuffer(content, np.uint8), image, height, width, height, width) != 0:
-            raise RunError(f"{self._path} holds a damaged image. Remove it, and it will be built again.")
-        return image
+        for content, buffer, height, width in encoded:
+            if imdecode(np.frombuffer(content, np.uint8), buffer, height, width, height, width) != 0:
+                raise RunError(f"{self._path} holds a damaged image. Remove it, and it will be built again.")
+        return np.column_stack([records["height"], records["width"]])
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:

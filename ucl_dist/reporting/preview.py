@@ -74,7 +74,8 @@ def write_preview(config: Config, path: Path) -> None:
 
 def _grid(config: Config, pixels: Pixels, ids: np.ndarray) -> np.ndarray:
     views = config.views.model_copy(update={"mean": (0, 0, 0), "std": (1, 1, 1)})
-    images, repeated, size = pixels.get(ids), pixels.get(ids.repeat(VIEWS)), config.data.size
+    images, size = pixels.get(ids), config.data.size
+    repeated = images[np.arange(len(ids)).repeat(VIEWS)]
     draws = generator(config.seed, "preview").random((len(ids) * VIEWS, DRAWS))
     plain = render(images, central_recipes(images, config.eval.crop), views, size, torch.float32)
     crops = render(repeated, random_recipes(draws, repeated, views), views, size, torch.float32)
