@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.images import write_classes, write_image
 from tests.tiny import Tiny
 from ucl_dist.config.schema import Data
 from ucl_dist.data import folders
 from ucl_dist.data.build import prepare
+from ucl_dist.data.copies import without_copies
 from ucl_dist.data.layouts import read_catalog
 from ucl_dist.errors import UserError
 
@@ -115,6 +118,26 @@ def test_without_a_test_split_a_seeded_share_is_held_out(root):
     assert split() == split(tasks=2) != split(split_seed=1)
     shutil.rmtree(root / "test")
     assert fingerprint(root) == fingerprint(root / "train")
+
+
+def test_copies_of_an_image_never_end_on_both_sides_of_the_held_out_split(root, messages):
+    clean, cats = fingerprint(root / "train"), root / "train" / "cat"
+    for i in range(11):
+        shutil.copy(cats / f"{i}.png", cats / (f"{i} (1).png" if i % 2 else f"Copy of {i}.png"))
+    (cats / "link to 0.png").symlink_to(cats / "0.png")
+    assert fingerprint(root / "train") == clean
+    assert "Left out 12 copies" in messages.text
+    parts = read_catalog(Data(root=root / "train", keep_copies=True)).parts
+    assert sum(len(part.items) for part in parts) == 33 + 12
+
+
+@given(st.lists(st.tuples(st.sampled_from([b"", b"a", b"b"]), st.sampled_from([b"", b"c", b"d"])), max_size=8))
+def test_only_files_that_are_equal_throughout_count_as_copies(tmp_path, ends):
+    contents = [start + bytes(2000) + end for start, end in ends]
+    paths = [str(tmp_path / f"{i}.bmp") for i in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        Path(path).write_bytes(content)
+    assert [Path(path).read_bytes() for path in without_copies(paths)] == list(dict.fromkeys(contents))
 
 
 def test_a_run_from_inside_its_dataset_can_be_repeated(root, monkeypatch):

@@ -85,7 +85,7 @@ def over_fifty_tasks(work: Path) -> dict[str, float]:
         (root / str(i % 50)).mkdir(parents=True, exist_ok=True)
         (root / str(i % 50) / f"{i}.png").symlink_to(files[i % len(files)])
     keys = [f"data.root={root}", f"data.shards={work / 'shards-fifty'}", "train.device=cpu", "data.workers=2"]
-    config = load_config(["folder_split", "lump", "cassle", "debug"], keys)
+    config = load_config(["folder_split", "lump", "cassle", "debug"], [*keys, "data.keep_copies=true"])
     process, usage = psutil.Process(), []
 
     def note(_: object) -> None:

@@ -32,6 +32,7 @@ OPERATIONAL = frozenset(
         "data.classes",
         "data.labelled",
         "data.download",
+        "data.keep_copies",
         "train.device",
         "train.compile",
         "train.trackers",
@@ -112,6 +113,8 @@ class Data(Section):
     """Score on this share of the training images, held out, in place of the test split. For tuning."""
     hold_out: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of each class that becomes the test split, where the dataset has none."""
+    keep_copies: bool = False
+    """Where `hold_out` makes the test split, keep a class's identical files. They may then be on both sides."""
     split_seed: Seed = 0
     """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
     max_side: Annotated[int, Field(ge=8, le=4096)] = 512

@@ -1,8 +1,10 @@
 """A user's own images: class folders, or one folder of unlabelled images for each task."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from ucl_dist.config.schema import Data
@@ -15,9 +17,12 @@ from ucl_dist.data.catalog import (
     class_list,
     make_part,
 )
+from ucl_dist.data.copies import without_copies
 from ucl_dist.data.folders import TEST, TRAIN, VALIDATION, class_images, entries, split_folder, subfolders
 from ucl_dist.errors import UserError, listing
 from ucl_dist.seeds import generator
+
+log = logging.getLogger(__name__)
 
 
 def read_folder(data: Data) -> Catalog:
@@ -99,6 +104,11 @@ def _inner(root: Path) -> Path:
 
 
 def _hold_out(images: dict[str, list[str]], data: Data) -> tuple[ByClass, ByClass]:
+    if not data.keep_copies:
+        distinct = {name: without_copies(paths) for name, paths in images.items()}
+        if copies := sorted(set(chain(*images.values())).difference(*distinct.values())):
+            log.warning("Left out %d copies of other images in their class: %s.", len(copies), listing(copies, 2))
+        images = distinct
     if single := [name for name, paths in images.items() if len(paths) < 2]:
         raise UserError(f"The class {listing(single)} has one image, and needs one each to train and to test.")
     train, test = {}, {}
