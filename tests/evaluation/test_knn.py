@@ -60,6 +60,13 @@ def test_ties_go_to_the_first_images_on_any_number_of_ranks(pool):
     ] * 4
 
 
+def test_room_for_similarities_is_allocated_once():
+    bank, queries = knn.Bank(F.normalize(torch.randn(40_000, 6)), np.arange(40_000)), F.normalize(torch.randn(200, 6))
+    with patch.multiple(knn, QUERIES=100, BANK_ROWS=4000), torch.profiler.profile(profile_memory=True) as profile:
+        knn.predict(queries, bank, bank.ids % 5, 3, 0.1, Ranks(Train(device="cpu")))
+    assert len([event for event in profile.events() if event.self_cpu_memory_usage >= 100 * 4000 * 4]) == 1
+
+
 def test_a_runs_matrices_are_those_of_scikit_learn_on_its_saved_encoders(tiny):
     run = tiny.train("train.precision=fp64")
     results, files = run.results()["knn"], {split: class_images(tiny.root / split) for split in ("train", "test")}

@@ -40,10 +40,11 @@ def predict(
     All ranks pass the same queries. `labels` is by id. Of equally near images, lower ids come first.
     """
     ids, classes = torch.tensor(bank.ids, device=queries.device), int(labels.max()) + 1
-    predictions = []
+    # One buffer for all products: fresh ones leave gaps in the host's heap, several times their size in all.
+    buffer, predictions = queries.new_empty(min(len(queries), QUERIES) * min(len(ids), BANK_ROWS)), []
     for chunk in queries.split(QUERIES):
         poll()
-        cosines, neighbours = _nearest(chunk, bank.features, ids, k)
+        cosines, neighbours = _nearest(chunk, bank.features, ids, k, buffer)
         if ranks.size > 1:
             shares = [ranks.gather(x[None], [1] * ranks.size).transpose(0, 1).flatten(1) for x in (cosines, neighbours)]
             cosines, neighbours = _best(shares[0], shares[1], k)
@@ -54,12 +55,13 @@ def predict(
     return np.concatenate(predictions)
 
 
-def _nearest(queries: Tensor, features: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _nearest(queries: Tensor, features: Tensor, ids: Tensor, k: int, buffer: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and ids, [queries, k], padded with -inf. Rounding to fp32 makes copies of an image tie."""
     cosines = queries.new_full((len(queries), k), -torch.inf, dtype=torch.float32)
     neighbours = ids.new_zeros(len(queries), k)
     for rows, row_ids in zip(features.split(BANK_ROWS), ids.split(BANK_ROWS), strict=True):
-        block = (queries @ rows.T).float()
+        block = buffer[: len(queries) * len(rows)].view(len(queries), len(rows))
+        block = torch.mm(queries, rows.T, out=block).float()
         values, columns = block.topk(min(k + 1, len(rows)))
         if len(rows) > k and (tied := (values[:, k - 1] == values[:, k]).nonzero()[:, 0]).numel():
             for some in tied.split(128):  # `topk` breaks ties as it likes
