@@ -2,13 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check docs
+.PHONY: demo test rehearse lint gpu-check docs
 
 demo: .venv/.ready
 	$(BIN)/ucl-dist train -c quickstart
 
 test: .venv/.ready-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m 'not gpu'
+	$(MAKE) rehearse
+
+# The tests that need a GPU, on a simulated one.
+rehearse: .venv/.ready-dev
+	$(BIN)/python tools/rehearse.py run pytest -n 2 -m gpu
 
 lint: .venv/.ready-dev
 	$(BIN)/ruff check .
@@ -21,7 +26,7 @@ docs: .venv/.ready
 # For an environment that is already there: make gpu-check GPU_PYTHON=python
 GPU_PYTHON ?= $(BIN)/python
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.ready-dev)
-	$(GPU_PYTHON) -c "import torch; raise SystemExit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	$(GPU_PYTHON) -c "from ucl_dist.config.schema import Train; from ucl_dist.engine.ranks import Ranks; Ranks(Train(device='cuda'))"
 	$(GPU_PYTHON) -m pytest -q -m gpu -n 8
 	PYTHONPATH=.:$$PYTHONPATH $(GPU_PYTHON) tools/bench.py --json gpu-check.json --only cifar10 steps $(BENCH)
 

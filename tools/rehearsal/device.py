@@ -1,0 +1,35 @@
+"""Putting the simulated kernels in the place of CUDA's."""
+
+import warnings
+from functools import partial
+
+import torch
+
+from rehearsal import collectives, kernels
+
+# These launch nothing, so PyTorch's own can run.
+UNTOUCHED = {"empty", "empty_strided", "set_", "resize_", "record_stream", "is_set_to", "_efficientzerotensor"}
+# A library's kernels last as long as it does.
+LIBRARIES = {space: torch.library.Library(space, "IMPL") for space in ("aten", "c10d")}
+
+
+def install() -> None:
+    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    names = torch._C._dispatch_get_all_op_names()
+    on_cuda = {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")}
+    for full_name in (on_cuda | {"aten::convolution"}) - {"aten::copy_"}:
+        _replace(full_name)
+    LIBRARIES["aten"].impl("copy_", kernels.copy, "CUDA")
+    collectives.replace_nccl()
+    torch.cuda.device_count = lambda: 1  # it would ask NVML first
+    torch.compile = partial(torch.compile, backend="aot_eager")  # Dynamo and AOTAutograd, and no Triton
+
+
+def _replace(full_name: str) -> None:
+    space, _, rest = full_name.partition("::")
+    name, _, overload = rest.partition(".")
+    if (space == "aten" and name not in UNTOUCHED) or (space == "c10d" and name in collectives.OPERATORS):
+        operator = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
+        stand_in = kernels.kernel if space == "aten" else collectives.collective
+        if not operator.is_view:
+            LIBRARIES[space].impl(operator, partial(stand_in, operator), "CUDA")
