@@ -23,10 +23,11 @@ def _serve(connection, environment):
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, **variables):
         context, self._store, self.broken = get_context("spawn"), open_store(), False
         shared = {**store_environment("localhost", self._store.port), "OMP_NUM_THREADS": "1"}
         shared.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        shared.update(variables)
         self._ends, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

@@ -86,6 +86,35 @@ def test_one_ranks_failure_ends_them_all(tiny, failure, message):
     assert Run(tiny.folder / "run").state in ("failed", "stopped")
 
 
+def impatient(*words):
+    """`ucl-dist WORDS` with waits of seconds for those of minutes, in its ranks too."""
+    Path("impatient").mkdir()
+    Path("impatient/sitecustomize.py").write_text(
+        "import ucl_dist.processes, ucl_dist.reporting.console as console\n"
+        "ucl_dist.processes.GRACE_SECONDS, console.SILENT_SECONDS = 2, 2"
+    )
+    variables = environment()
+    variables["PYTHONPATH"] += f":{Path('impatient').absolute()}"
+    line = [*own_processes(), sys.executable, "-m", "ucl_dist", *words]
+    return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=200)
+
+
+def test_a_frozen_rank_is_waited_for_aloud_and_not_for_long(tiny):
+    words = [*failing_plugin(tiny.folder, "os.kill(os.getpid(), 19)"), "train.timeout_minutes=0.25"]
+    done = impatient("train", "--procs", "2", *tiny.arguments(*words))
+    assert done.returncode == 1
+    assert re.search(r"For 0:00:0\d: rank 0 on .* after step 7", done.stderr)
+    assert "Rank 0 waited train.timeout_minutes=0.25 for a rank that does not answer" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_signal_ends_the_ranks_though_one_is_frozen(tiny):
+    words = failing_plugin(tiny.folder, "os.kill(os.getppid(), 15); os.kill(os.getpid(), 19)")
+    done = impatient("train", "--procs", "2", *tiny.arguments(*words))
+    assert done.returncode == 128 + signal.SIGTERM
+    assert "did not stop, and were killed" in done.stderr
+
+
 def test_a_loss_that_is_not_finite_ends_all_ranks_with_one_message(tiny):
     done = command("train", "--procs", "2", *tiny.arguments("folder_split", "barlow", "optimizer.lr=1e18"))
     assert done.returncode == 1

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 import ucl_dist
 from ucl_dist import training
@@ -115,6 +116,16 @@ def command(*words, prefix=(), **options):
     """`ucl-dist WORDS` in a process of its own."""
     line = [*prefix, sys.executable, "-m", "ucl_dist", *map(str, words)]
     return subprocess.run(line, capture_output=True, text=True, env=environment(), **options)
+
+
+def rehearsed(*line, **variables):
+    """`tools/rehearse.py LINE`, which has a simulated GPU."""
+    line = [sys.executable, CHECKOUT / "tools" / "rehearse.py", *map(str, line)]
+    return subprocess.run(line, capture_output=True, text=True, env={**environment(), **variables})
+
+
+def is_simulated():
+    return torch.cuda.get_device_name() == "Simulated GPU"
 
 
 def environment():

@@ -36,7 +36,7 @@ def measure(options: argparse.Namespace, work: Path, results: dict[str, Any]) ->
 
     def step_seconds(name: str) -> float | None:
         measured = results.get("steps", {}).get(name)
-        return measured and measured["crops"] / measured["ours"]
+        return measured["crops"] / measured["ours"] if measured and "ours" in measured else None
 
     lay_out_images(options.data, work)
     if "cifar10" in parts:
@@ -50,7 +50,7 @@ def measure(options: argparse.Namespace, work: Path, results: dict[str, Any]) ->
         config = named[f"mcc_{size}"].config(work)
         if "views" in parts and size != 128:
             yield f"views.{size}", stages.viewing(config, work / "files" / str(size))
-        if "reads" in parts:
+        if "reads" in parts and size != 128:
             yield f"reads.{size}", stages.reading(config)
     if "eviction" in parts:
         laps = {"seconds": stages.eviction_seconds(1024), "small_seconds": stages.eviction_seconds(128)}

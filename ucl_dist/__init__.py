@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ucl_dist.api import Encoder, load_config, load_encoder, read_metrics, read_results, train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Encoder", "load_config", "load_encoder", "read_metrics", "read_results", "train"]
 
 

@@ -1,12 +1,15 @@
 """The command line. Commands import what they need, so that help and mistakes are answered at once."""
 
 import argparse
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ucl_dist import __version__, commands
-from ucl_dist.processes import adopt_srun, as_rank
+from ucl_dist.cluster.tasks import adopt_srun, meet
+from ucl_dist.processes import as_rank
 
 Parser = argparse.ArgumentParser
 
@@ -19,6 +22,12 @@ def positive(text: str) -> int:
 
 def natural(text: str) -> int:
     return 0 if text == "0" else positive(text)
+
+
+def gibibytes(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or float(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of GiB, such as 24")
+    return float(text)
 
 
 def _overrides(parser: Parser) -> None:
@@ -98,6 +107,15 @@ def _submit(parser: Parser) -> None:
     add("--wait", action="store_true", help="follow the job, and exit with its status")
 
 
+def _plan(parser: Parser) -> None:
+    _submit(parser)
+    add = parser.add_argument
+    add("--gpu-memory", type=gibibytes, metavar="GIB", help="of one GPU (default: this machine's, or 80)")
+    add("--gpu", metavar="NAME", help="take speeds only from this kind of GPU, as in A100 (default: this machine's)")
+    add("--benchmark", type=Path, metavar="FILE", help="what tools/bench.py wrote (default: gpu-check.json)")
+    add("--json", action="store_true", help="print the plan as JSON")
+
+
 def _status(parser: Parser) -> None:
     parser.add_argument("runs", nargs="*", type=Path, help="runs, or folders of them (default: runs)")
 
@@ -140,6 +158,7 @@ def _configs(parser: Parser) -> None:
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[argparse.Namespace], int | None]]] = {
     "train": ("train and evaluate, or resume, on this machine", _train, commands.train),
     "submit": ("the same as a Slurm job", _submit, commands.submit),
+    "plan": ("what a submission will take: steps, memory, disk and GPU hours", _plan, commands.plan),
     "status": ("show each run's state, progress and result", _status, commands.status),
     "report": ("tabulate runs by method and benchmark", _report, commands.report),
     "eval": ("score a saved encoder again, in other ways or on other data", _eval, commands.evaluate),
@@ -172,6 +191,11 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(sys.argv[1:] if arguments is None else arguments)
-    if hasattr(options, "procs"):
-        adopt_srun()
-    return as_rank(lambda: options.command(options))
+    under_srun = hasattr(options, "procs") and adopt_srun()
+
+    def work() -> int | None:
+        if under_srun and "MASTER_ADDR" not in os.environ:
+            meet(Path("runs", "slurm"))
+        return options.command(options)
+
+    return as_rank(work)

@@ -62,6 +62,21 @@ def submit(options: Namespace) -> int:
     return submit(sweep, resources, local, options.dry_run, options.wait)
 
 
+def plan(options: Namespace) -> None:
+    from ucl_dist.cluster.resources import read_resources
+    from ucl_dist.sweeps import expand
+
+    resources = read_resources(vars(options), options.site)
+    sweep = expand(options.config, options.overrides, options.grid, options.seeds)
+    from ucl_dist.planning import costs, showing, speeds
+
+    with redirect_stdout(sys.stderr):  # so that messages stay out of the JSON
+        hardware = costs.Hardware.asked_for(resources, options.gpu_memory, options.gpu)
+        planner = costs.Planner(hardware, speeds.known(sweep, options.benchmark))
+        plans = planner.plan(sweep, detailed=True)
+    print(showing.as_json(plans, hardware) if options.json else showing.as_text(plans, hardware))
+
+
 def status(options: Namespace) -> None:
     from ucl_dist.cluster.status import show_status
 

@@ -1,5 +1,6 @@
-"""Starting ranks on this machine, joining those that `srun` started, and ending a rank."""
+"""Starting ranks on this machine, and ending a rank."""
 
+import math
 import os
 import signal
 import subprocess
@@ -8,12 +9,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ucl_dist.errors import RunError, UserError
 from ucl_dist.reporting.console import printable, show_messages
 
 SUPERVISED = "UCL_DIST_SUPERVISED"
+GRACE_SECONDS = 60  # for ranks to finish a step and save, once they have been told to stop
+
+
+def stopping_signals() -> list[signal.Signals]:
+    """Those on which a run saves and ends. Under nohup, a hang-up is none."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGUSR2, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 def open_store() -> Any:
@@ -53,13 +62,25 @@ def spawn(count: int, arguments: Sequence[str]) -> int:
         for rank in range(count)
     ]
 
+    received: list[int] = []
+    deadline = math.inf
+
     def forward(number: int, _: object) -> None:
+        """A frozen rank never acts on a signal, and the others wait for it. So all are killed in the end."""
+        nonlocal deadline
+        insisting = number == signal.SIGINT and number in received
+        deadline = min(deadline, time.monotonic() + (1 if insisting else GRACE_SECONDS))
+        received.append(number)
         for rank in ranks:
             rank.send_signal(number)
 
-    earlier = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)}
+    earlier = {number: signal.signal(number, forward) for number in stopping_signals()}
     try:
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            if time.monotonic() > deadline:
+                stuck = RunError("The ranks did not stop, and were killed. Repeat the command to resume.")
+                stuck.status = 128 + received[0]
+                raise stuck
             time.sleep(0.05)
     finally:
         for rank in ranks:
@@ -79,30 +100,6 @@ def _end_with_supervisor() -> None:
     """The supervisor holds the other end of standard input, however it dies."""
     os.read(0, 1)
     os._exit(1)
-
-
-def adopt_srun() -> None:
-    """Accelerate reads no Slurm variable, and each task of a bare `srun` would train alone."""
-    environment = os.environ
-    if "RANK" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return
-    listing = ["scontrol", "show", "hostnames", environment["SLURM_STEP_NODELIST"]]
-    host = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()[0]
-    # Below the ephemeral range, and different for neighbouring jobs and steps.
-    port = 10000 + (16 * int(environment["SLURM_JOB_ID"]) + int(environment["SLURM_STEP_ID"])) % 20000
-    environment.setdefault("MASTER_ADDR", host)
-    environment.setdefault("MASTER_PORT", str(port))
-    environment.update(slurm_ranks())
-
-
-def slurm_ranks() -> dict[str, str]:
-    tasks, nodes = int(os.environ["SLURM_STEP_NUM_TASKS"]), int(os.environ["SLURM_STEP_NUM_NODES"])
-    return {
-        "RANK": os.environ["SLURM_PROCID"],
-        "LOCAL_RANK": os.environ["SLURM_LOCALID"],
-        "WORLD_SIZE": str(tasks),
-        "LOCAL_WORLD_SIZE": str(-(-tasks // nodes)),
-    }
 
 
 def as_rank(work: Callable[[], int | None]) -> int:
@@ -127,8 +124,9 @@ def as_rank(work: Callable[[], int | None]) -> int:
         os._exit(1)
     if rank > 0:
         time.sleep(3)  # if all ranks have this message, the main one gives it, and its exit ends this one
-    print(printable(message), file=sys.stderr, flush=True)
-    if not alone:
+    with suppress(OSError):  # the terminal may have hung up
+        print(printable(message), file=sys.stderr, flush=True)
         sys.stdout.flush()
+    if not alone:
         os._exit(status)  # a clean exit would wait for ranks that are stuck in a collective
     return status

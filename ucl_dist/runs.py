@@ -14,7 +14,8 @@ from ucl_dist.config.schema import OPERATIONAL, Dataset
 from ucl_dist.config.text import flatten
 from ucl_dist.data.manifest import Manifest
 from ucl_dist.errors import UserError
-from ucl_dist.storage import digest, is_locked, read_json, read_text, write_json, write_text
+from ucl_dist.locks import is_locked
+from ucl_dist.storage import digest, read_json, read_text, write_json, write_text
 
 FORMAT = 1  # of run.json, results.json and metrics.jsonl
 RUNS = Path("runs")
@@ -93,7 +94,12 @@ class Run:
     def state(self) -> str:
         if self.finished:
             return "finished"
-        return "running" if is_locked(self.lock) else "failed" if (self.path / "error.txt").exists() else "stopped"
+        locked = is_locked(self.lock)
+        if locked:
+            return "running"
+        if (self.path / "error.txt").exists():
+            return "failed"
+        return "unknown" if locked is None else "stopped"
 
     def record(self) -> dict[str, Any]:
         if not self.exists:

@@ -1,19 +1,16 @@
-"""Files that are whole or absent, carry a format version, and have one writer."""
+"""Files that are whole or absent, and carry a format version."""
 
 import hashlib
 import json
-import logging
 import os
+import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ucl_dist.errors import RunError, UserError
-
-log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -28,10 +25,26 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def aside(path: Path) -> Path:
+    """A name for `path` while it is being written, which no other writer shares."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+@contextmanager
+def clearing_partials(folder: Path) -> Iterator[None]:
+    """After some long work, remove what killed writers left: partial files that nobody has touched meanwhile."""
+    started = time.time()
+    yield
+    for path in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if path.stat().st_mtime < started:
+                path.unlink()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to. Once it is written and synced, it takes the place of `path`."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = aside(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -41,35 +54,6 @@ def replacing(path: Path) -> Iterator[Path]:
             _sync(path.parent)
         finally:
             partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
-    """Hold a lock that dies with its process. If another has it, wait or, given a `refusal`, raise that."""
-    lock = FileLock(path)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=1)  # longer than `is_locked` holds it
-        except Timeout:
-            if refusal:
-                raise UserError(refusal) from None
-            log.info("Waiting for the process that is working in %s.", path.parent)
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def is_locked(path: Path) -> bool:
-    if not path.exists() or not os.access(path, os.W_OK):
-        return False
-    try:
-        with FileLock(path, timeout=0):
-            return False
-    except Timeout:
-        return True
 
 
 def _sync(path: Path) -> None:

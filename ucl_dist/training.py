@@ -16,27 +16,29 @@ from ucl_dist.engine.loop import Loop
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.engine.signals import InterruptedRunError, Signals
 from ucl_dist.engine.trainer import Trainer
-from ucl_dist.errors import RunError
+from ucl_dist.errors import RunError, UserError
 from ucl_dist.evaluation.protocols import has_columns, knn_results
+from ucl_dist.locks import locked
 from ucl_dist.reporting.console import printable
 from ucl_dist.reporting.monitor import Monitor
 from ucl_dist.reporting.provenance import provenance
 from ucl_dist.reporting.summary import headline, show_results
 from ucl_dist.reporting.trackers import check_trackers
 from ucl_dist.runs import FORMAT, Identity, Run, identify
-from ucl_dist.storage import locked, write_json
+from ucl_dist.storage import write_json
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, signals: Signals | None = None) -> Run:
+def train(config: Config, signals: Signals | None = None, data_checked: bool = False) -> Run:
     """Start the run, resume it, or show its result if it has finished.
 
     A sweep's runs share `signals`, so that one which comes too late to stop a run stops the next.
+    A Slurm job's data has been checked on submission, so its GPUs do not wait for that at each start.
     """
     check_trackers(config)
     ranks = Ranks(config.train)
-    assembly = Assembly(config, ranks)
+    assembly = Assembly(config, ranks, data_checked)
     prepared, samples, stream = assembly.prepared, assembly.samples, assembly.stream
     identity = identify(config, prepared.manifest, prepared.loader, ranks.precision)
     run = Run.of(config, identity)
@@ -101,6 +103,22 @@ def _finish(loop: Loop, prepared: Prepared) -> None:
     write_json(loop.run.path / "results.json", results)  # last, since it marks the run as finished
 
 
+def _explained(message: str, trainer: Trainer) -> RunError | None:
+    """For errors that PyTorch gives no type of their own."""
+    if "Timed out waiting" in message:
+        minutes = trainer.learner.config.train.timeout_minutes
+        return RunError(
+            f"Rank {trainer.ranks.rank} waited train.timeout_minutes={minutes:g} for a rank that does not answer.\n"
+            "Repeat the command to go on from the last checkpoint."
+        )
+    operator, found, _ = message.partition(" does not have a deterministic implementation")
+    if found:
+        return UserError(
+            f"train.deterministic=true, and PyTorch has no repeatable form of {operator}, which this run uses."
+        )
+    return None
+
+
 @contextmanager
 def _failure_noted(run: Run, trainer: Trainer) -> Iterator[None]:
     """Leave the first rank's error in the run's folder. Other ranks then fail only because it has gone."""
@@ -109,9 +127,11 @@ def _failure_noted(run: Run, trainer: Trainer) -> Iterator[None]:
             yield
         except torch.OutOfMemoryError as error:
             traceback.clear_frames(error.__traceback__)  # they hold the step's activations
-            total = torch.cuda.get_device_properties(trainer.ranks.device).total_memory
-            allowed = int(total * torch.cuda.get_per_process_memory_fraction())
-            raise out_of_memory(trainer.learner, trainer.encoding, allowed) from error
+            raise out_of_memory(trainer.rows, trainer.encoding.micro_batch) from error
+        except RuntimeError as error:
+            if explained := _explained(str(error), trainer):
+                raise explained from error
+            raise
     except InterruptedRunError:
         raise
     except Exception as error:

@@ -1,5 +1,7 @@
 """What the launcher does before it reaches Slurm."""
 
+import os
+import re
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,57 @@ def test_flags_replace_a_sites_defaults_and_lists_add_up(tiny, capsys, monkeypat
     assert "--gres" not in build
 
 
+def test_a_resource_that_is_no_gpu_leaves_the_request_for_gpus(tiny, capsys):
+    build, train = script(tiny, capsys, "--gpus-per-node", "2", "--sbatch", "gres=nvme:100")
+    assert "--gpus-per-node=2\n" in train
+    assert "--gres=nvme:100\n" in train
+    assert "--gres=nvme:100\n" in build
+    build, train = script(tiny, capsys, "--sbatch", "gres=gpu:a100:1", "--sbatch", "gres=nvme:100")
+    assert "--gpus-per-node" not in train
+    assert "--gres=gpu:a100:1,nvme:100\n" in train
+    assert "--gres=nvme:100\n" in build
+
+
+def test_a_submission_says_what_it_costs_and_what_its_gpus_need(tiny, capsys):
+    assert main(["submit", "--dry-run", *tiny.arguments("train.device=auto")]) == 0
+    said = capsys.readouterr().err
+    assert re.search(r"Plan: 18 steps, 656 crops, a peak of .* GPU hours \(an estimate", said)
+    assert "needs a driver for CUDA" in said
+
+
+def test_a_cpu_build_of_pytorch_is_refused_before_the_queue(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert main(["submit", "--dry-run", *tiny.arguments("train.device=auto")]) == 2
+    assert "is a CPU build" in capsys.readouterr().err
+
+
+# Several clusters need a database server, so these stand in for Slurm's commands.
+SBATCH = """grep -q '^#SBATCH --clusters=gpu$' "$1" || exit 1
+id=$(($(wc -l < jobs) + 1)); echo "$id PENDING $(sed -n 's/^#SBATCH --job-name=//p' "$1")" >> jobs
+echo "Submitted batch job $id on cluster gpu"
+"""
+SQUEUE = """case "$*" in *--clusters=gpu*) echo 'CLUSTER: gpu'; cat jobs;; esac"""
+
+
+@pytest.mark.parametrize("flags", [("--sbatch", "clusters=gpu"), ()], ids=["by a flag", "by a variable"])
+def test_jobs_on_another_cluster_are_looked_for_there(tiny, capsys, monkeypatch, flags):
+    Path("jobs").touch()
+    for name, text in {"sbatch": SBATCH, "squeue": SQUEUE, "srun": ""}.items():
+        Path(name).write_text(f"#!/bin/sh\n{text}")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    if not flags:
+        monkeypatch.setenv("SLURM_CLUSTERS", "gpu")
+    for _ in range(2):
+        assert main(["submit", *flags, *tiny.arguments()]) == 0
+    monkeypatch.delenv("SLURM_CLUSTERS", raising=False)
+    assert main(["status"]) == 0
+    shown = capsys.readouterr().out
+    assert len(Path("jobs").read_text().splitlines()) == 2  # the build and the run, once
+    assert "scancel --clusters=gpu 2" in shown
+    assert len(re.findall(r"queued +0% +job", shown)) == 2
+
+
 @pytest.mark.parametrize(
     ("time", "minutes"), [("90", 90), ("1:30", 2), ("2:00:00", 120), ("1-0", 1440), ("1-1:30", 1530), ("0-0:1:01", 2)]
 )
@@ -76,6 +129,7 @@ def test_times_are_read_as_slurm_reads_them(time, minutes):
         (["--time", "2h"], "no time limit"),
         (["--account", "a\ntouch ran"], "account"),
         (["--sbatch", "time=5"], "cannot set time"),
+        (["--sbatch", "clusters=a,b"], "Name one cluster"),
         (["--sbatch", "x;y"], "long option's name"),
         (["data.root=nowhere"], "no folder"),
         (["optimizer.lr=-1"], "optimizer.lr"),

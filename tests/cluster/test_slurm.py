@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,27 @@ def test_four_nodes_build_their_shards_and_agree_with_one_process(cluster, real,
     assert_same_run(spread, Run(Path("local")), exact=False)
 
 
+def test_the_headline_command_runs_on_four_simulated_gpus(cluster, real):
+    pytest.importorskip("ffcv")
+    Path("data").mkdir()
+    Path("data/imagenet100").symlink_to(real("imagenet100"))
+    # The login node has no GPU. Each job's log then shows the graphs that were compiled.
+    setup = f"export PYTHONPATH={CHECKOUT}/tools/rehearsal/startup TORCH_LOGS=graph_code,graph_breaks"
+    line = ["--nodes", 4, "--config", "imagenet100_seq", "--config", "debug", "train.compile=true"]
+    output = cluster.launch(*line, "--setup", setup, "--cpus-per-task", 1, "--wait")
+    assert "(4 nodes, 1 GPUs each)" in output
+    [run] = find_runs([Path("runs")])
+    results = run.results()
+    assert (results["world_size"], results["precision"], results["loader"]) == (4, "bf16", "ffcv")
+    assert f"Plan: {results['steps']} steps, {results['crops']:,} crops" in output
+    assert run.record()["starts"][0]["device"] == "Simulated GPU"
+    assert len(results["knn"]["all_classes"]["matrix"]) == 10
+    for rank in range(4):
+        log = next(Path("runs/slurm").glob(f"*/{submitted(output)[1]}_{rank}_log.out")).read_text()
+        assert "ucl_dist.sum_in_turn" in log
+        assert "Graph break" not in log
+
+
 def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_ends_it(cluster, tiny):
     hold = "__import__('time').sleep(0.5 * os.path.exists('hold'))"
     words = [*failing_plugin(tiny.folder, hold), "stream.epochs=8"]
@@ -169,6 +191,38 @@ def test_a_failed_build_fails_the_run_that_waits_for_it(cluster, tiny):
     (broken.root / "train" / "a" / "0.png").write_bytes(b"")
     assert "a/0.png: empty" in cluster.launch(*CPU_JOB, "--wait", *broken.arguments(), status=2)
     assert not cluster.run("squeue", "--noheader")
+
+
+def test_each_rank_sees_its_nodes_gpus_and_the_snapshot_whatever_sbatch_is_told(cluster, tiny):
+    Path("seen.py").write_text(
+        "import os, ucl_dist; BACKBONES = {}\n"
+        "if 'RANK' in os.environ: print('sees', os.environ.get('CUDA_VISIBLE_DEVICES'), ucl_dist.__file__, flush=True)"
+    )
+    words = ["plugins=[seen.py]", "stream.per_task=2"]
+    tiny.train(*words, "train.stop_after=0")
+    line = ["--gpus-per-node", 2, "--cpus-per-task", 1, "--sbatch", "gpus-per-task=1", "--sbatch", "export=NONE"]
+    output = cluster.launch(*line, "--wait", *tiny.arguments(*words))
+    assert re.search(r"sees 0,1 .*/runs/slurm/.*/code/ucl_dist", output)
+    assert Run(tiny.folder / "run").results()["world_size"] == 2
+
+
+def test_a_job_that_never_gets_anywhere_stops_requeueing(cluster, tiny):
+    Path("slow.py").write_text(
+        "import os, time; BACKBONES = {}\n"
+        "if 'RANK' in os.environ: open('starts', 'a').write('.'); os.kill(os.getpid(), 12); time.sleep(100)"
+    )
+    tiny.train("plugins=[slow.py]", "train.stop_after=0")
+    output = cluster.launch(*CPU_JOB, "--wait", *tiny.arguments("plugins=[slow.py]"), status=2)
+    assert "2 starts in a row saved nothing new" in output
+    assert Path("starts").read_text() == ".."
+
+
+def test_a_command_typed_into_sruns_shell_runs_alone(cluster, tiny):
+    train = shlex.join([sys.executable, "-m", "ucl_dist", "train", *tiny.arguments("stream.repeats=1")])
+    srun = ["srun", "--ntasks=4", "--pty", "bash", "-c", f"test -t 0 && {train}; exit"]
+    output = cluster.run(sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])", *srun)
+    assert "This shell is one of srun's 4 tasks" in output
+    assert Run(tiny.folder / "run").results()["world_size"] == 1
 
 
 def test_slurms_refusal_is_passed_on(cluster, tiny):

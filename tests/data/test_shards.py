@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -23,6 +24,7 @@ from ucl_dist.data.folders import images_in
 from ucl_dist.data.pixels import Pixels
 from ucl_dist.data.reading import Reader
 from ucl_dist.errors import RunError, UserError
+from ucl_dist.storage import aside
 
 pytestmark = pytest.mark.skipif(build.resolve_loader(Data()) != "ffcv", reason="needs FFCV")
 
@@ -130,6 +132,44 @@ def test_a_changed_dataset_rebuilds_its_own_shards_only(data, change, messages):
     assert [name[:9] for name, _ in before.items() - betons(data).items()] == ["train-000"]
     assert len(betons(data)) == 4
     assert "older than the dataset" in messages.text
+
+
+@pytest.mark.parametrize("loader", ["ffcv", "direct"])
+def test_touched_or_moved_files_are_not_decoded_again_and_linked_ones_not_even_read(data, tmp_path, loader):
+    data = changed(data, loader=loader)
+    fingerprint = prepare(data).manifest.fingerprint
+    (tmp_path / "link").symlink_to(data.root)
+    with patch.object(build.Scanner, "scan", side_effect=AssertionError):
+        assert prepare(changed(data, root=tmp_path / "link")).manifest.fingerprint == fingerprint
+    with patch.object(build.Scanner, "_scan", side_effect=AssertionError):
+        subprocess.run(["chmod", "-R", "u+r", data.root], check=True)
+        assert prepare(data).manifest.fingerprint == fingerprint
+        moved = changed(data, root=data.root.rename(tmp_path / "moved"))
+        assert prepare(moved).manifest.fingerprint == fingerprint
+    assert build.Survey(moved).current()
+
+
+def test_data_that_has_just_been_checked_is_not_listed_unless_a_shard_is_damaged(data):
+    manifest = prepare(data).manifest
+    with patch.object(build, "read_catalog", side_effect=AssertionError):
+        assert prepare(data, checked=True).manifest.fingerprint == manifest.fingerprint
+    os.truncate(next(data.shards.glob("train-000*")), 100)
+    assert all(entry.shard.is_whole(data.shards) for entry in prepare(data, checked=True).manifest.entries)
+
+
+def test_builds_that_no_lock_keeps_apart_all_finish(data):
+    with patch.object(build, "locked", lambda _: nullcontext()), ThreadPoolExecutor(6) as pool:
+        assert len({prepared.manifest.fingerprint for prepared in pool.map(prepare, [data] * 6)}) == 1
+    assert_loaders_agree(data)
+
+
+def test_a_build_clears_away_what_a_killed_one_left(data):
+    data.shards.mkdir()
+    left = aside(data.shards / "train-000")
+    left.write_bytes(b"half a shard")
+    os.utime(left, (1, 1))
+    prepare(data)
+    assert not list(data.shards.glob(".*.partial"))
 
 
 def test_a_run_without_ffcv_leaves_good_shards_alone(data):

@@ -99,6 +99,17 @@ def test_each_operation_matches_torchvision(keys, device, fused):
         assert largest_error(arrays, views, 24, 16, device=torch.device(device), compiled=fused) < TOLERANCE
 
 
+@pytest.mark.gpu
+def test_under_mixed_precision_colours_are_closer_than_pillows_8_bits_would_be():
+    arrays, views = [noise(0, 32, 32), picture(1, 50, 70)], Views(**PLAIN, **EVERYTHING)
+    images = pack(arrays, torch.device("cuda"))[np.arange(2).repeat(100)]
+    recipes = random_recipes(np.random.default_rng(0).random((200, DRAWS)), images, views)
+    exact, half = (render(images, recipes, views, 24, dtype) for dtype in (torch.float32, torch.float16))
+    error = 255 * (half - exact).abs()
+    assert error.mean() < 0.25  # which is what one rounding to 8 bits gives
+    assert error.max() < 3
+
+
 def test_real_photographs_match_torchvision_on_tensors_and_on_pillow(real):
     pictures = [Image.open(path).convert("RGB") for path in images_in(real("imagenet100") / "train")[::400]]
     arrays, views = (

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ucl_dist.config.schema import Train
-from ucl_dist.engine.batchnorm import GroupedBatchNorm
+from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups
 from ucl_dist.engine.crops import lay_out
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, pick_gpu
-from ucl_dist.errors import UserError
 
 
 def errors_against_pytorch(device, dtype, affine):
@@ -28,9 +27,9 @@ def errors_against_pytorch(device, dtype, affine):
 
     rows = np.array_split(np.arange(9), ranks.size)[ranks.rank]
     mine = x.detach()[rows].to(dtype, memory_format=torch.channels_last).requires_grad_()
-    with GroupedBatchNorm([int((rows < 5).sum()), int((rows >= 5).sum())], [5, 4], ranks):
+    with GroupedBatchNorm(Groups([int((rows < 5).sum()), int((rows >= 5).sum())], [5, 4], ranks)):
         output = ours(mine)
-    output.backward(upstream[rows].to(dtype))
+    output.backward(upstream[rows].to(dtype))  # which is not channels-last
     pairs = [(output, expected[rows]), (mine.grad, x.grad[rows])]
     pairs += [(ours.running_mean, oracle.running_mean), (ours.running_var, oracle.running_var)]
     pairs += [(ranks.sum_(a.grad), b.grad) for a, b in zip(ours.parameters(), oracle.parameters(), strict=True)]
@@ -55,19 +54,16 @@ def test_groups_across_ranks_match_pytorch(pool, device, dtype, tolerance, affin
     ranks=st.integers(1, 9),
 )
 def test_every_row_is_encoded_once_and_comes_back_in_order(shapes, bn_views, micro_batch, ranks):
-    try:
-        layouts = [lay_out(shapes, bn_views, micro_batch, rank, ranks) for rank in range(ranks)]
-    except UserError as error:
-        needed = int(str(error).split("Set train.micro_batch=")[1].split(",")[0])
-        assert needed > micro_batch
-        micro_batch, layouts = needed, [lay_out(shapes, bn_views, needed, rank, ranks) for rank in range(ranks)]
+    layouts = [lay_out(shapes, bn_views, micro_batch, rank, ranks) for rank in range(ranks)]
+    [part] = {layout.part for layout in layouts}
     gathered = np.concatenate([one.rows for layout in layouts for one in layout.passes])
     restored = gathered if layouts[0].restore is None else gathered[layouts[0].restore]
     assert restored.tolist() == list(range(sum(images * views for images, views in shapes)))
     assert max(layouts[0].counts) - min(layouts[0].counts) <= 1
     for passes in zip(*(layout.passes for layout in layouts), strict=True):
         assert np.sum([one.local for one in passes], axis=0).tolist() == passes[0].total
-        assert max(len(one.rows) for one in passes) <= (micro_batch or 1000)
+        if max(len(one.rows) for one in passes) > (micro_batch or 1000):
+            assert (len(passes[0].total), part) == (1, micro_batch)
 
 
 @pytest.mark.parametrize("channels", [2, 4, 12])

@@ -18,8 +18,8 @@ from ucl_dist.engine.encoding import Encoding
 from ucl_dist.engine.signals import InterruptedRunError
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.errors import RunError, UserError
+from ucl_dist.locks import locked
 from ucl_dist.runs import Run
-from ucl_dist.storage import locked
 
 
 def stored(run):
@@ -62,13 +62,22 @@ def test_twenty_kills_lose_only_the_work_since_a_checkpoint(tiny):
     assert_same_run(tiny.train(*words), tiny.train(*words, name="unbroken"), exact=True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_at_the_end_of_the_step(tiny, number):
     with signalling(Trainer, "step", 3, number), pytest.raises(InterruptedRunError, match="saved at step 3") as stop:
         tiny.train()
     assert stop.value.status == 128 + number
     assert Run(tiny.folder / "run").state == "stopped"
     assert_same_run(tiny.train(), tiny.train(name="unbroken"), exact=True)
+
+
+def test_under_nohup_a_hang_up_stops_nothing(tiny):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with signalling(Trainer, "step", 3, signal.SIGHUP):
+            assert tiny.train().finished
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
 
 
 def test_an_evaluation_can_be_interrupted(tiny):

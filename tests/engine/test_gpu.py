@@ -1,17 +1,21 @@
-"""`make gpu-check` runs these."""
+"""`make gpu-check` runs these on a real GPU, and `make rehearse` on the simulated one."""
 
+import gc
+import re
 import warnings
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.engine.test_invariants import METHODS
-from tests.tiny import PRECISE, assert_same_run, final_state, losses
-from ucl_dist.config.schema import Model
+from tests.tiny import PRECISE, assert_same_run, final_state, is_simulated, losses
+from ucl_dist.config.schema import Model, Train
 from ucl_dist.data import pixels
 from ucl_dist.engine.learner import place
+from ucl_dist.engine.ranks import Ranks
 from ucl_dist.errors import UserError
 from ucl_dist.models.resnet import ResNet
 
@@ -37,7 +41,13 @@ def test_mixed_precision_trains_and_resumes(tiny, method, precision):
 
 @pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize(
-    "method", [("mcc", "model.bn_views=2", "train.micro_batch=8"), ("folder_split", "cassle", "atd")], ids=" ".join
+    "method",
+    [
+        ("mcc", "model.bn_views=2", "train.micro_batch=8"),
+        ("mcc", "model.stem=imagenet", "train.micro_batch=4"),
+        ("folder_split", "cassle", "atd"),
+    ],
+    ids=" ".join,
 )
 def test_three_ranks_give_the_run_of_one(tiny, pool, method):
     words = [*method, *PRECISE]
@@ -95,8 +105,8 @@ def test_compiling_changes_nothing(tiny, keys):
 
 def test_the_last_crops_of_a_huge_step_fare_as_the_first():
     """The stem's output has more than 2**31 elements here, as in Seq-ImageNet-100's step."""
-    if torch.cuda.mem_get_info()[0] < 45e9:
-        pytest.skip("needs 45 GB of free GPU memory")
+    if is_simulated() or torch.cuda.mem_get_info()[0] < 45e9:
+        pytest.skip("needs a real GPU, with 45 GB free")
     torch.compiler.reset()
     network = ResNet(Model(stem="imagenet", blocks=1))
     place(network, torch.device("cuda"), torch.float32)
@@ -112,15 +122,73 @@ def test_the_last_crops_of_a_huge_step_fare_as_the_first():
     torch.cuda.empty_cache()
 
 
-def test_running_out_of_memory_names_keys_that_fit(tiny):
-    words = [GPU, "data.size=128", "model.width=64", "stream.batch=20", "views.count=20", "train.stop_after=4"]
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(6e9 / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        with pytest.raises(UserError, match="ran out of memory") as caught:
-            tiny.train(*words)
-        keys = [word for word in str(caught.value).split() if "=" in word]
-        del caught
-        assert "learner/backbone.conv1.weight" in final_state(tiny.train(*words, *keys, name="smaller"))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+@pytest.fixture
+def memory_of():
+    """Limits this process to that many more MiB."""
+
+    def limit(mib):
+        gc.collect()
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + mib * 2**20) / total)
+
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+# A step takes about 0.4 GiB.
+LARGE = (GPU, "data.size=64", "model.width=8", "views.count=20", "train.precision=fp32", "train.stop_after=3")
+
+
+def test_a_run_recomputes_by_itself_only_if_it_must_and_the_result_stays(tiny, memory_of, messages):
+    whole = tiny.train(*LARGE, name="whole")
+    assert "recomputes" not in messages.text
+    memory_of(330)
+    fitted = tiny.train(*LARGE)
+    assert "so it recomputes activations: train.micro_batch=" in messages.text
+    np.testing.assert_allclose(losses(fitted), losses(whole), rtol=2e-2)  # a real GPU's fp32 is TF32
+
+
+def test_a_step_that_cannot_fit_is_refused_before_the_dataset_is_read(tiny, memory_of):
+    memory_of(64)
+    with pytest.raises(UserError, match=r"200 crops .* does not fit: .* even with recomputation"):
+        tiny.train(*LARGE)
+    assert not (tiny.folder / "shards").exists()
+    assert not (tiny.folder / "run").exists()
+
+
+def test_running_out_of_memory_all_the_same_names_a_key_that_fits(tiny, memory_of):
+    memory_of(330)
+    with patch("ucl_dist.assembly.memory_bytes", return_value=2**40), pytest.raises(UserError) as caught:
+        tiny.train(*LARGE)
+    [key] = re.findall(r"train.micro_batch=\d+", str(caught.value))
+    del caught
+    memory_of(330)
+    assert "learner/backbone.conv1.weight" in final_state(tiny.train(*LARGE, key))
+
+
+def test_a_deterministic_run_repeats_bit_for_bit_and_the_next_is_fast_again(tiny):
+    words = [GPU, "train.deterministic=true", "model.stem=imagenet"]
+    assert_same_run(tiny.train(*words), tiny.train(*words, name="again"), exact=True)
+    assert torch.are_deterministic_algorithms_enabled()
+    assert not torch.backends.cudnn.benchmark
+    Ranks(Train())
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.backends.cudnn.benchmark
+
+
+def test_an_operator_that_cannot_be_repeated_is_named(tiny):
+    (tiny.folder / "mine.py").write_text(
+        "from torch import nn\n"
+        "BACKBONES = {'mine': lambda _: nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(3), nn.Flatten())}"
+    )
+    with pytest.raises(UserError, match="no repeatable form of adaptive_avg_pool2d_backward"):
+        tiny.train(GPU, "train.deterministic=true", "plugins=[mine.py]", "model.backbone=mine")
+
+
+def test_a_job_of_one_task_starts_no_process_group(tiny, monkeypatch):
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with tiny.trainer(GPU) as run:
+        run.run()
+    assert not dist.is_initialized()

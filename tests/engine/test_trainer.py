@@ -1,7 +1,7 @@
 import os
-import re
 import sys
 from collections import Counter
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -10,14 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from tests.tiny import PRECISE, assert_same_run, losses
-from ucl_dist.config import load_config
+from tests.tiny import losses
 from ucl_dist.config.schema import Train
 from ucl_dist.engine import ranks
-from ucl_dist.engine.footprint import bytes_per_crop, out_of_memory, repays_compiling
-from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.cropping import Cropper
+from ucl_dist.engine.footprint import bytes_per_crop
 from ucl_dist.errors import UserError
-from ucl_dist.registry import Registry
 
 
 def forward_rows(run):
@@ -51,6 +49,20 @@ def test_rehearsal_repeats_a_batch_with_fresh_views_and_fresh_draws(tiny):
     assert len(run.steps[0].crops["main"].ids) == 5
 
 
+def test_a_crop_that_several_sets_use_is_made_once_and_is_the_same(tiny):
+    with tiny.trainer("folder_split", "lump", "atd", "train.precision=fp64") as run:
+        run.run(4)
+        with patch.object(Cropper, "render", autospec=True, side_effect=Cropper.render) as render:
+            step = run.run()
+        assert [len(call.args[1]) for call in render.call_args_list] == [20]
+        main, stream, replay = (step.crops[name] for name in ("main", "atd_stream", "atd_replay"))
+        make = partial(run.trainer.encoding.cropper.make, tick=7, dtype=torch.float64)
+        own, other = (make([crops], np.arange(10))[0] for crops in (stream, replay))
+        share, rows = main.blend[1], np.random.default_rng(0).permutation(30)[:23]
+        expected = torch.cat([share * own + (1 - share) * other, own, other])
+        torch.testing.assert_close(make([main, stream, replay], rows)[0], expected[rows])
+
+
 def test_the_steps_are_the_plans_whatever_the_memory(tiny):
     for capacity in (2, 1000):
         results = tiny.train(f"memory.capacity={capacity}", name=str(capacity)).results()
@@ -77,7 +89,7 @@ def agreed_precision():
     newer = os.environ["RANK"] == "0"
     with (
         patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda **_: newer),
-        patch.multiple(ranks, _join=lambda _, join=ranks._join: join(False), check_cuda_p2p_ib_support=lambda: True),
+        patch.object(ranks, "_take_gpu", return_value="gloo"),
         patch.object(ranks, "Accelerator", side_effect=lambda **options: sys.exit(options["mixed_precision"])),
         pytest.raises(SystemExit) as chosen,
     ):
@@ -111,47 +123,6 @@ def test_the_gradient_cosine_is_that_of_consecutive_steps(tiny):
         run.run(2)
     assert "gradient_cosine" not in run.outcomes[0].values
     torch.testing.assert_close(run.outcomes[1].values["gradient_cosine"], torch.cosine_similarity(*seen, dim=0))
-
-
-@pytest.mark.parametrize("method", [("mcc",), ("folder_split", "lump", "cassle")], ids=" ".join)
-def test_one_graph_of_the_backbone_and_two_of_the_views_serve_all_steps_and_tasks(tiny, method):
-    graphs = []
-    torch.compiler.reset()
-
-    def count(graph, _):
-        graphs.append(graph)
-        return graph
-
-    with torch.compiler.set_stance(force_backend=count):
-        compiled = tiny.train(*method, *PRECISE, "train.compile=true")
-    assert len(graphs) == 3
-    assert_same_run(compiled, tiny.train(*method, *PRECISE, name="eager"), exact=False)
-
-
-@pytest.mark.parametrize(
-    ("presets", "images", "expected"),
-    [
-        (["cifar10_seq"], 50_000, False),
-        (["cifar10_split"], 200 * 50_000, True),
-        (["cifar10_split", "small"], 200 * 50_000, False),
-        (["core50_seq"], 120_000, True),
-    ],
-    ids=str,
-)
-def test_compiling_is_for_runs_with_much_work_whatever_their_images_size(presets, images, expected):
-    assert repays_compiling(Learner(load_config(presets), Registry(), classes=2, tasks=1), images) == expected
-
-
-def train_traced(tiny, words):
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend="aot_eager"):
-        return tiny.train(*words, "train.compile=true", name="compiled")
-
-
-@pytest.mark.xdist_group("pool")
-def test_a_compiled_backbone_still_normalises_across_ranks(tiny, pool):
-    words = ["model.bn_views=2", *PRECISE]
-    assert_same_run(pool(2).run(train_traced, tiny, words)[0], tiny.train(*words), exact=False)
 
 
 def collectives_of_a_step(tiny):
@@ -214,11 +185,3 @@ def test_micro_batches_hold_the_activations_of_one_group(tiny):
     whole, estimate = stored_bytes()
     assert whole > 20 * estimate
     assert stored_bytes("train.micro_batch=5")[0] < whole / 4
-
-
-def test_the_advice_on_running_out_of_memory_is_a_config_that_runs(tiny):
-    with tiny.trainer() as run:
-        advice = str(out_of_memory(run.learner, run.trainer.encoding, 40 * bytes_per_crop(run.learner, 4)))
-    keys = re.findall(r"[\w.]+=\d+", advice)
-    assert keys == ["model.bn_views=2", "train.micro_batch=20"]
-    assert tiny.train(*keys).finished

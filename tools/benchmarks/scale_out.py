@@ -55,7 +55,7 @@ def _counted(config: Config, size: int) -> tuple[int, dict[str, int]]:
     ranks = OneOfMany(config.train, size)
     with looping(config, ranks) as (loop, _), FlopCounterMode(display=False) as flops:
         loop.advance()
-        gradients = sum(parameter.nbytes for parameter in loop.trainer.learner.trainable())
+        gradients = sum(2 * parameter.numel() for parameter in loop.trainer.learner.trainable())  # GPUs send bf16
     return flops.get_total_flops(), {
         "reductions": len(ranks.reduced),
         "reduced_bytes": sum(ranks.reduced),
@@ -79,7 +79,7 @@ def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str
     Without it, a rank's time follows its products and convolutions alone, which flatters a rank with few rows.
     """
     # The first step has nothing to replay, so this batch gives it the usual 4,000 crops.
-    first = workload.config(work, "stream.batch=200", "train.compile=false")
+    first = workload.config(work, "stream.batch=200", "train.compile=false", "train.precision=bf16")
     # One of n ranks does shared / n + repeated.
     (of_200, counts), (of_400, _) = _counted(first, 200), _counted(first, 400)
     shared, repeated = 400 * (of_200 - of_400), 2 * of_400 - of_200

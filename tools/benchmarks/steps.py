@@ -2,8 +2,10 @@
 
 import gc
 import importlib.util
+import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,8 +16,11 @@ from benchmarks.timing import GPU, ROUNDS, middle, seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
 from ucl_dist.engine.encoding import collect
+from ucl_dist.engine.footprint import DoesNotFitError
 from ucl_dist.engine.loop import Loop
 from ucl_dist.engine.step import Step
+from ucl_dist.planning import speeds
+from ucl_dist.runs import experiment
 
 
 def warm_up(loop: Loop) -> None:
@@ -49,7 +54,7 @@ def _bare_step(loop: Loop) -> Callable[[], None]:
     return bare
 
 
-def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
+def _ours_and_limit(config: Config, workload: Workload) -> dict[str, Any]:
     with looping(config) as (loop, lines):
 
         def speed() -> float:
@@ -61,24 +66,32 @@ def _ours_and_limit(config: Config, workload: Workload) -> dict[str, float]:
             torch.cuda.reset_peak_memory_stats()  # it holds what cuDNN took to choose its kernels
             seconds(loop.advance, config.stream.repeats)
         peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
-        bare, crops = _bare_step(loop), lines[-1]["crops"]
+        result = {"crops": lines[-1]["crops"], "peak_gib": peak}
+        result["workload"] = speeds.workload(experiment(config), loop.ranks.precision)  # for `ucl-dist plan`
+        if micro_batch := loop.trainer.encoding.micro_batch:  # the limit and the peer would not fit
+            return {**result, "ours": statistics.median(speed() for _ in range(ROUNDS)), "micro_batch": micro_batch}
+        bare = _bare_step(loop)
         bare()
-        ours, limit = middle([(speed(), crops / seconds(bare, workload.steps)) for _ in range(ROUNDS)])
-    return {"crops": crops, "ours": ours, "limit": limit, "peak_gib": peak}
+        ours, limit = middle([(speed(), result["crops"] / seconds(bare, workload.steps)) for _ in range(ROUNDS)])
+    return {**result, "ours": ours, "limit": limit}
 
 
-def measure(workload: Workload, work: Path) -> dict[str, float]:
-    """Crops a second, and peak memory in GiB."""
+def measure(workload: Workload, work: Path) -> dict[str, Any]:
+    """Crops a second, and peak memory in GiB. What does not fit the device is left out, with the reason."""
     config = workload.config(work)
-    result = _ours_and_limit(config, workload)
-    release()
-    if importlib.util.find_spec("lightly"):
-        crops = int(result["crops"])
-        images = crops // config.views.count
-        # In fp32 the paper's step at 224 px fits no GPU, so the peer takes half of it.
-        images //= 2 if GPU and crops * config.data.size**2 > 10**8 else 1
-        result.update(peer_speeds(config, work / "files" / str(workload.stored), images, max(3, workload.steps // 3)))
+    result: dict[str, Any] = {}
+    try:
+        result.update(_ours_and_limit(config, workload))
         release()
+        if importlib.util.find_spec("lightly") and "limit" in result:
+            images = result["crops"] // config.views.count
+            # In fp32 the paper's step at 224 px fits no GPU, so the peer takes half of it.
+            images //= 2 if GPU and result["crops"] * config.data.size**2 > 10**8 else 1
+            files = work / "files" / str(workload.stored)
+            result.update(peer_speeds(config, files, images, max(3, workload.steps // 3)))
+    except (torch.OutOfMemoryError, DoesNotFitError) as error:
+        result["left_out"] = str(error).partition("\n")[0]
+    release()
     return result
 
 

@@ -14,7 +14,6 @@ CPU_TARGETS = [
     ("small / limit", "steps.small.ours / steps.small.limit", ">= 0.85"),
     ("small / peer in fp32", "steps.small.ours / steps.small.peer_fp32", ">= 1.5"),
     ("JPEG reads / ffcv.Loader", "reads.224.ours / reads.224.ffcv_loader", ">= 0.9"),
-    ("raw reads at 128 px / ffcv.Loader", "reads.128.ours / reads.128.ffcv_loader", ">= 0.9"),
     ("resident reads at 32 px / ffcv.Loader", "reads.32.ours / reads.32.ffcv_loader", ">= 0.9"),
     ("eviction of 1,024 / step of small", "eviction.small_seconds / eviction.small_step_seconds", "<= 0.02"),
     ("eviction of 65,536, GiB", "memory.eviction_gib", "<= 1"),

@@ -1,4 +1,4 @@
-"""What can be known about a run on the login node, without decoding an image."""
+"""What can be known about a run on the login node, without reading its dataset through."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from ucl_dist.config import Config
 from ucl_dist.data.build import Survey, resolve_loader
 from ucl_dist.data.manifest import Manifest, settings_of, shard_folder
+from ucl_dist.data.outline import Outline, of_survey
 from ucl_dist.data.samples import select
 from ucl_dist.data.streams import Stream
 from ucl_dist.errors import UserError, need
@@ -18,6 +19,7 @@ class Checks:
     def __init__(self, gpus: bool) -> None:
         self._gpus = gpus
         self._manifests: dict[tuple[Path, str], Manifest | None] = {}
+        self._outlines: dict[tuple[Path, str], Outline] = {}
         self._datasets: dict[Path, tuple[object, ...]] = {}
 
     def manifest(self, config: Config) -> Manifest | None:
@@ -29,11 +31,14 @@ class Checks:
         if (key := (folder, resolve_loader(data))) not in self._manifests:
             survey = Survey(data)
             self._manifests[key] = survey.current()
+            self._outlines[key] = of_survey(survey, self._manifests[key])
             if self._manifests[key] is None:
-                if survey.catalog is None:
-                    survey.build()  # there is nothing to build from, and this says so
                 check_writable(folder, "data.shards")
         return self._manifests[key]
+
+    def outline(self, config: Config) -> Outline:
+        self.manifest(config)
+        return self._outlines[shard_folder(config.data), resolve_loader(config.data)]
 
     def finished(self, config: Config) -> Run | None:
         """The run, if it is done. Raises whatever would stop it at its start."""

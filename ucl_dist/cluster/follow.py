@@ -24,10 +24,13 @@ def follow(tickets: Sequence[Ticket]) -> int:
             min(15, 1 + (time.monotonic() - started) / 60)
         )  # short jobs end soon; long ones spare the controller
         try:
-            queue, answered = Queue(), time.monotonic()
-        except RunError:
+            queue = Queue()
+            now = {ticket.job_id: queue.state(ticket) for ticket in waiting}
+            answered = time.monotonic()
+        except RunError as error:
             if time.monotonic() - answered > PATIENCE:
                 raise
+            log.warning("%s Trying again.", error)
             continue
         if len(runs) == 1 and runs[0].log.is_file():
             with runs[0].log.open("rb") as file:
@@ -36,7 +39,7 @@ def follow(tickets: Sequence[Ticket]) -> int:
                 sys.stdout.flush()
                 shown = file.tell()
         for ticket in list(waiting):
-            state = queue.state(ticket)
+            state = now[ticket.job_id]
             if state and state != states.get(ticket.job_id):
                 log.info("Job %s: %s", ticket.job_id, state.lower())
             states[ticket.job_id] = state

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_dist.errors import RunError
+from ucl_dist.reporting.console import not_in_silence
 from ucl_dist.storage import read_json, write_json
 
 FORMAT = 1
@@ -27,6 +28,7 @@ class Ticket:
     folder: str
     label: str
     experiment: dict[str, Any] | None  # None for a job that builds shards
+    cluster: str | None = None  # if it is not the login node's own
 
     @property
     def log(self) -> Path:
@@ -52,29 +54,32 @@ def load_ticket(path: Path) -> Ticket:
 
 
 class Queue:
-    """The user's jobs at one moment."""
+    """The user's jobs. Each cluster is asked once, when a ticket first needs it."""
 
     def __init__(self) -> None:
-        self._states: dict[tuple[str, str], str] = {}
-        if shutil.which("squeue"):
-            command = [
-                "squeue",
-                "--noheader",
-                "--array",
-                "--states=all",
-                f"--user={os.getuid()}",
-                "--format=%i %T %j",
-            ]
-            # A user's SQUEUE_* defaults would hide jobs.
-            environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-            answer = subprocess.run([*command, "--all"], capture_output=True, text=True, env=environment)
-            if answer.returncode:
-                raise RunError(f"squeue failed: {answer.stderr.strip()}")
-            rows = (line.split(" ", 2) for line in answer.stdout.splitlines())
-            self._states = {(job_id, name): state for job_id, state, name in rows}
+        self._states: dict[str | None, dict[tuple[str, str], str]] = {}
 
     def state(self, ticket: Ticket) -> str | None:
-        return self._states.get((ticket.job_id, ticket.job_name))
+        if ticket.cluster not in self._states:
+            self._states[ticket.cluster] = _states(ticket.cluster)
+        return self._states[ticket.cluster].get((ticket.job_id, ticket.job_name))
 
     def is_active(self, ticket: Ticket) -> bool:
         return self.state(ticket) not in (None, *ENDED)
+
+
+def _states(cluster: str | None) -> dict[tuple[str, str], str]:
+    """By job id and name."""
+    if not shutil.which("squeue"):
+        return {}
+    command = ["squeue", "--noheader", "--array", "--all", "--states=all", f"--user={os.getuid()}"]
+    command += ["--format=%i %T %j", *([f"--clusters={cluster}"] if cluster else [])]
+    # A user's defaults would hide jobs.
+    hiding = ("SQUEUE_", "SLURM_CLUSTERS")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(hiding)}
+    with not_in_silence(lambda: "waiting for squeue."):
+        answer = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if answer.returncode:
+        raise RunError(f"squeue failed: {answer.stderr.strip()}")
+    rows = [line.split(" ", 2) for line in answer.stdout.splitlines() if line and not line.startswith("CLUSTER: ")]
+    return {(job_id, name): state for job_id, state, name in rows}

@@ -58,16 +58,36 @@ class Resources(Section):
                 raise UserError(f"--sbatch takes a long option's name, as in exclude=node7, not '{option}'.")
             if name in RESERVED:
                 raise UserError(f"--sbatch cannot set {name}: the launcher does, or has a flag for it.")
+            if name == "gres":  # a site's GPUs and a command's scratch disk add up
+                asked = [*str(options.get(name, "")).split(","), *value.split(",")]
+                value = ",".join({one.partition(":")[0]: one for one in asked if one}.values())
             options[name.replace("-", "_")] = value if equals else True
         return options
+
+    @property
+    def cluster(self) -> str | None:
+        """The one that jobs go to, if it is not the login node's own."""
+        options, environment = self.other_options, os.environ
+        named = options.get("clusters") or options.get("cluster")
+        named = named or environment.get("SBATCH_CLUSTERS") or environment.get("SLURM_CLUSTERS")
+        if named and ("," in str(named) or named == "all"):
+            raise UserError(f"Name one cluster, not {named}: a run waits for its shards' job, and resumes, on one.")
+        return str(named) if named else None
 
     def parameters(self, name: str, build: bool = False) -> dict[str, Any]:
         """For Submitit. The job that builds shards takes one node and no GPU."""
         others, gpus = self.other_options, 0 if build else self.gpus_per_node
+        if self.cluster:
+            others.pop("cluster", None)
+            others["clusters"] = self.cluster
         if build:
-            others = {key: value for key, value in others.items() if not re.search("gres|gpu", key)}
+            others = _without_gpus(others)
         # Some sites want GPUs asked for by type. `gpus_per_node` then only counts the processes.
-        asked_otherwise = others.keys() & {"gres", "gpus", "gpus_per_task"}
+        asked_otherwise = any(_asks_for_gpus(key, value) for key, value in others.items())
+        # Slurm 22.05's srun does not inherit the count of cores.
+        srun = ["--kill-on-bad-exit=1", f"--cpus-per-task={self.cpus_per_task}"]
+        if others.keys() & {"gpus_per_task", "tres_per_task"} and asked_otherwise and "gpu_bind" not in others:
+            srun.append("--gpu-bind=none")  # NCCL can fail where a rank cannot see its node's other GPUs
         return {
             "job_name": others.pop("job_name", name),
             "nodes": 1 if build else self.nodes,
@@ -83,10 +103,26 @@ class Resources(Section):
             "constraint": None if build and self.build_partition else self.constraint,
             "wckey": None,
             "stderr_to_stdout": True,
-            # Slurm 22.05's srun does not inherit the count of cores.
-            "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={self.cpus_per_task}"],
+            "srun_args": srun,
             "additional_parameters": {"requeue": True, **others},
         }
+
+
+def _asks_for_gpus(key: str, value: str | bool) -> bool:
+    listed = key in ("gres", "tres_per_task") and any(map(is_gpu, str(value).split(",")))
+    return listed or key in ("gpus", "gpus_per_task", "gpus_per_socket")
+
+
+def is_gpu(resource: str) -> bool:
+    """For one item of a list of generic resources."""
+    return re.match(r"(gres[/:])?gpu\b", resource) is not None
+
+
+def _without_gpus(options: dict[str, str | bool]) -> dict[str, str | bool]:
+    kept = {key: value for key, value in options.items() if not re.search("gres|gpu", key)}
+    kept = {key: value for key, value in kept.items() if not _asks_for_gpus(key, value)}
+    rest = [one for one in str(options.get("gres", "")).split(",") if one and not is_gpu(one)]
+    return {**kept, "gres": ",".join(rest)} if rest else kept
 
 
 def read_resources(flags: dict[str, Any], site: Path | None) -> Resources:

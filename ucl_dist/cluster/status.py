@@ -11,11 +11,11 @@ from ucl_dist.runs import RUNS, Identity, differences, find_runs
 def show_status(paths: list[Path]) -> None:
     runs = find_runs(paths or ([RUNS] if RUNS.is_dir() else []))
     tickets = [load_ticket(path) for path in sorted((RUNS / FOLDER / "tickets").glob("*.json"))]
-    queue = Queue() if tickets else None
-    active = [ticket for ticket in tickets if queue and queue.is_active(ticket)]
+    queue = Queue()
+    active = [ticket for ticket in tickets if queue.is_active(ticket)]
 
     def job_state(ticket: Ticket) -> str:
-        return "running" if queue and queue.state(ticket) == "RUNNING" else "queued"
+        return "running" if queue.state(ticket) == "RUNNING" else "queued"
 
     rows = []
     for run in runs:
@@ -24,6 +24,8 @@ def show_status(paths: list[Path]) -> None:
             note = one_line(run.results())
         elif ticket := next((ticket for ticket in active if _is_for(ticket, identity)), None):
             state, note = job_state(ticket), f"job {ticket.job_id}"
+        elif state == "unknown":
+            note = "running or stopped: its filesystem has no locks that cross nodes"
         elif state == "failed":
             note = f"see {run.path / 'error.txt'}"
         rows.append((str(run.path), state, 1 if run.finished else run.progress(), note))

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,15 @@ from ucl_dist.cluster.resources import RESERVED, Resources
 from ucl_dist.cluster.snapshot import copy_package, frozen_config
 from ucl_dist.data.build import resolve_loader
 from ucl_dist.data.manifest import shard_folder
+from ucl_dist.engine.devices import requirements
 from ucl_dist.errors import UserError
+from ucl_dist.locks import locked
+from ucl_dist.planning import speeds
+from ucl_dist.planning.costs import Hardware, Planner
+from ucl_dist.planning.showing import short_form
 from ucl_dist.reporting.summary import one_line
 from ucl_dist.runs import RUNS, experiment
-from ucl_dist.storage import digest, locked
+from ucl_dist.storage import digest
 from ucl_dist.sweeps import Planned
 
 log = logging.getLogger(__name__)
@@ -54,6 +60,7 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
             todo.append(planned)
     if not todo:
         return 0
+    _show_costs(todo, resources, checks)
     submission = Submission(home, resources, checks)
     if dry_run:
         print(submission.scripts(todo), end="")
@@ -61,6 +68,16 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
     with locked(home / ".lock"):
         tickets = submission.send(todo)
     return follow(tickets) if wait else 0
+
+
+def _show_costs(runs: Sequence[Planned], resources: Resources, checks: Checks) -> None:
+    """On standard error, which leaves a dry run's output a script."""
+    with redirect_stdout(sys.stderr):
+        if resources.gpus_per_node:
+            log.info("%s", requirements())
+        hardware = Hardware.asked_for(resources, look_here=False)
+        plans = Planner(hardware, speeds.known(runs), checks.outline).plan(runs, detailed=False)
+        log.info("%s", short_form(plans, hardware))
 
 
 class Submission:
@@ -100,7 +117,8 @@ class Submission:
             for key, planned in self._builds([*new.values()]).items()
         ]
         sent = self._sbatch(new, build=False, after=[ticket.job_id for ticket in builds])
-        log.info("To watch: ucl-dist status\nTo cancel: scancel %s", sent[0].job_id.partition("_")[0])
+        cancel = ["scancel", *([f"--clusters={sent[0].cluster}"] if sent[0].cluster else [])]
+        log.info("To watch: ucl-dist status\nTo cancel: %s", shlex.join([*cancel, sent[0].job_id.partition("_")[0]]))
         return [*builds, *tickets, *sent]
 
     def _builds(self, runs: Sequence[Planned]) -> dict[str, Planned]:
@@ -116,6 +134,7 @@ class Submission:
         parameters = self._resources.parameters(f"ucl-{'build' if build else 'dist'}-{self._token}", build)
         code = shlex.quote(str(self._folder / "code"))
         parameters["setup"] = [
+            "export SLURM_EXPORT_ENV=ALL",  # or, after export=NONE, srun would keep these lines from the tasks
             *self._resources.setup,
             f"export PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}}",
         ]
@@ -144,7 +163,8 @@ class Submission:
         for (key, planned), job in zip(runs.items(), jobs, strict=True):
             label = f"shards in {shard_folder(planned.config.data)}" if build else planned.name
             keys = None if build else experiment(planned.config)
-            tickets.append(Ticket(job.job_id, parameters["job_name"], str(self._folder), label, keys))
+            name = parameters["job_name"]
+            tickets.append(Ticket(job.job_id, name, str(self._folder), label, keys, resources.cluster))
             tickets[-1].save(self._ticket_path(key))
             log.info("Submitted job %s (%s): %s\n  Log: %s", job.job_id, size, label, tickets[-1].log)
         return tickets

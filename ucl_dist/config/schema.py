@@ -35,6 +35,8 @@ OPERATIONAL = frozenset(
         "data.keep_copies",
         "train.device",
         "train.compile",
+        "train.deterministic",
+        "train.timeout_minutes",
         "train.trackers",
         "train.micro_batch",
         "train.stop_after",
@@ -280,13 +282,17 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32", "fp64"] = "auto"
     """`auto` is `bf16` on GPUs that have it, `fp16` on older ones and `fp32` on a CPU. `fp64` is for checks."""
     compile: Literal["auto", "true", "false"] = "auto"
-    """Compile the backbone and the views' colours. `auto` does so on one GPU, for runs long enough to repay it."""
+    """Compile the backbone and the views' colours. `auto` does so on GPUs that can, for runs that repay it."""
+    deterministic: bool = False
+    """On a GPU, use only kernels that give the same bits every time. They are slower. A CPU's always do."""
     micro_batch: Count | None = None
-    """The most crops that one device holds activations for. It never changes the result."""
+    """Beyond this many crops a device, recompute activations. The result stays. Default: only if a step must."""
     stop_after: Annotated[int, Field(ge=0)] | None = None
     """Save and exit 0 once this many optimiser steps are done."""
     checkpoint_minutes: Weight = 10.0
     """The time between checkpoints. There is also one at each task's end and on a signal."""
+    timeout_minutes: Positive = 15.0
+    """How long a rank waits for one that does not answer, before it ends the run."""
     gradient_cosine: bool = False
     """Log the cosine between the gradients of consecutive steps."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()

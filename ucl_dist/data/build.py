@@ -3,8 +3,10 @@
 import importlib.util
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +15,18 @@ from ucl_dist.config.schema import Data
 from ucl_dist.data.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.download import MissingDataError
 from ucl_dist.data.layouts import read_catalog
-from ucl_dist.data.manifest import Entry, Manifest, load_manifest, origin_of, settings_of, shard_folder, stamp_of
+from ucl_dist.data.manifest import Entry, Manifest, load_manifest, origin_of, settings_of, shard_folder, stamps_of
 from ucl_dist.data.scan import Scanner
 from ucl_dist.errors import UserError, listing
-from ucl_dist.reporting.console import progress
-from ucl_dist.storage import locked, writing
+from ucl_dist.locks import locked
+from ucl_dist.reporting.console import not_in_silence, progress
+from ucl_dist.storage import clearing_partials, writing
 
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # the parts that an interrupted build completed
+STAT_THREADS = 16  # they wait for a file server, and need no core each
 INSTALL_FFCV = (
     "install OpenCV and libjpeg-turbo (Debian: libopencv-dev libturbojpeg0-dev pkg-config), "
     "then `pip install ffcv==1.0.2`"
@@ -51,8 +55,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def prepare(data: Data) -> Prepared:
-    """Check the dataset, and read whatever part of it is new or has changed."""
+def prepare(data: Data, checked: bool = False, before_reading: Callable[["Survey"], None] = lambda _: None) -> Prepared:
+    """Check the dataset, and read whatever part of it is new or has changed.
+
+    If it has been `checked` already and its shards are whole, it is not even listed.
+    """
+    if checked and resolve_loader(data) == "ffcv":
+        folder = shard_folder(data)
+        stored = load_manifest(folder / MANIFEST)
+        whole = stored and all(entry.shard and entry.shard.is_whole(folder) for entry in stored.entries)
+        if stored and whole and stored.settings == settings_of(data):
+            return Prepared("ffcv", folder, stored, None)
     survey = Survey(data)
     if data.loader == "auto" and survey.loader == "direct":
         log.info("FFCV is not installed, so images come from the dataset's own files. To add it, %s.", INSTALL_FFCV)
@@ -60,11 +73,19 @@ def prepare(data: Data) -> Prepared:
         log.info("%s is not here, so the shards in %s stand for it.", data.source, survey.folder)
     manifest = survey.current()
     if manifest is None:
-        with locked(survey.folder / ".lock"):
+        if survey.catalog:
+            before_reading(survey)
+        with locked(survey.folder / ".lock"), clearing_partials(survey.folder):
             manifest = survey.current() or survey.build()  # another build may have finished meanwhile
     if skipped := sum(len(entry.skipped) for entry in manifest.entries):
         log.warning("Left out %d unreadable images. %s lists them.", skipped, survey.folder / MANIFEST)
     return Prepared(survey.loader, survey.folder, manifest, survey.catalog if survey.loader == "direct" else None)
+
+
+def finished_parts(data: Data) -> set[str]:
+    """The stamps of those that a build under way has completed."""
+    manifest = load_manifest(shard_folder(data) / UNFINISHED)
+    return {entry.stamp for entry in manifest.entries} if manifest else set()
 
 
 class Survey:
@@ -75,11 +96,20 @@ class Survey:
         self.settings = settings_of(data)
         self.catalog: Catalog | None = None
         try:
-            self.catalog = read_catalog(data)
+            with not_in_silence(lambda: f"listing {data.source}."):
+                self.catalog = read_catalog(data)
         except MissingDataError:
             if self.loader == "direct" or data.source.exists() or not (self.folder / MANIFEST).is_file():
                 raise
-        self.stamps = [stamp_of(part) for part in self.catalog.parts] if self.catalog else []
+
+    @cached_property
+    def stamps(self) -> list[str]:
+        assert self.catalog is not None
+        with (
+            not_in_silence(lambda: f"comparing the files in {self.data.source} with the manifest."),
+            ThreadPoolExecutor(STAT_THREADS) as pool,
+        ):
+            return stamps_of(self.catalog.parts, pool)
 
     def current(self) -> Manifest | None:
         """The manifest, if it and the shards that the loader needs match the dataset."""
@@ -119,13 +149,15 @@ class Survey:
         stored = load_manifest(self.folder / MANIFEST)
         earlier = [m for m in (stored, load_manifest(self.folder / UNFINISHED)) if m]
         known = {(e.split, e.task, e.stamp): e for m in earlier if m.settings == self.settings for e in m.entries}
+        placed = {(e.split, e.task): e for m in earlier if m.settings == self.settings for e in m.entries}
         todo = []
         for part, stamp in zip(self.catalog.parts, self.stamps, strict=True):
             entry = known.get((part.split, part.task, stamp))
             if entry and self._usable(entry):
                 manifest.entries.append(entry)
             else:
-                todo.append((part, stamp))
+                entry = placed.get((part.split, part.task))
+                todo.append((part, stamp, entry if entry and self._usable(entry) else None))
         if stored and (stored.files or self.loader == "direct"):
             log.info("%d parts in %s are missing, damaged or older than the dataset.", len(todo), self.folder)
         self._scan(todo, manifest)
@@ -150,19 +182,20 @@ class Survey:
     def _usable(self, entry: Entry) -> bool:
         return self.loader == "direct" or (entry.shard is not None and entry.shard.is_whole(self.folder))
 
-    def _scan(self, todo: list[tuple[Part, str]], manifest: Manifest) -> None:
+    def _scan(self, todo: list[tuple[Part, str, Entry | None]], manifest: Manifest) -> None:
         write, workers = self.loader == "ffcv", self.data.workers or cores()
         if write:
             importlib.import_module("ucl_dist.data.beton")  # here, not in several threads at once
         title = "Building shards" if write else "Checking images"
         with (
-            progress(title, sum(len(part.items) for part, _ in todo)) as advance,
+            progress(title, sum(len(part.items) for part, _, _ in todo)) as advance,
             ThreadPoolExecutor(workers) as decoders,
             ThreadPoolExecutor(workers) as writers,
         ):
             scanner = Scanner(self.data, self.folder, decoders, advance)
             try:
-                for done in as_completed([writers.submit(scanner.scan, *job, write) for job in todo]):
+                jobs = [writers.submit(scanner.scan, part, stamp, write, earlier) for part, stamp, earlier in todo]
+                for done in as_completed(jobs):
                     if entry := done.result():
                         manifest.entries.append(entry)
                         manifest.save(self.folder / UNFINISHED)

@@ -36,8 +36,12 @@ class Colouring:
         """Solarise and normalise, to [crops, y, x, 3]."""
         if (some := chosen(self._recipes.solarise[rows], crops.device)) is not None:
             crops[some] = solarised(crops[some])
-        pixels = crops.mul_(self._scale).add_(self._shift).permute(0, 3, 2, 1)
-        return crops.new_empty(pixels.shape, dtype=dtype).copy_(pixels)
+        count, _, width, height = crops.shape
+        pixels = crops.new_empty(count, height, width, 3, dtype=dtype)
+        if crops.is_cuda:  # in one pass, which a CPU could not vectorise
+            torch.addcmul(self._shift, crops, self._scale, out=pixels.permute(0, 3, 2, 1))
+            return pixels
+        return pixels.copy_(crops.mul_(self._scale).add_(self._shift).permute(0, 3, 2, 1))
 
 
 def chosen(mask: np.ndarray, device: torch.device) -> Tensor | slice | None:
@@ -62,7 +66,8 @@ def _blend_(crops: Tensor, factor: Tensor, to_gray: Tensor, to_mean: Tensor) -> 
     """factor * x + to_gray * gray + to_mean * mean(gray), clamped. Each factor is [crops, 1, 1]."""
     gray = _luma(crops)
     mean = gray.mean(2, keepdim=True)
-    torch.addcmul(gray.mul_(to_gray).add_(mean * to_mean), crops, factor, out=crops).clamp_(0, 1)
+    rest = torch.addcmul(mean * to_mean, gray, to_gray, out=gray)
+    torch.addcmul(rest, crops, factor, out=crops).clamp_(0, 1)
 
 
 def hue_offsets(turns: np.ndarray) -> np.ndarray:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from ucl_dist.config.schema import Data
 from ucl_dist.errors import UserError
+from ucl_dist.locks import locked
 from ucl_dist.reporting.console import progress
-from ucl_dist.storage import locked, replacing, writing
+from ucl_dist.storage import clearing_partials, replacing, writing
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def download(data: Data) -> None:
             f"{data.source} does not hold {data.dataset}, and a compute job never downloads.\n"
             "On a login node, run `ucl-dist download` with the same config."
         )
-    with locked(data.source / ".download.lock"):
+    with locked(data.source / ".download.lock"), clearing_partials(data.source):
         for file in PUBLISHED[data.dataset]:
             if not (data.source / file.name).exists():
                 with replacing(data.source / file.name) as partial:

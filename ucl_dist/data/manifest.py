@@ -1,7 +1,10 @@
 """The record of a shard folder: what each part holds, where it came from, and whether it is still whole."""
 
 import hashlib
+import os
+from concurrent.futures import Executor
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from ucl_dist.storage import digest, file_digest, file_stamp, read_json, read_te
 
 FORMAT = 1
 RAW_PIXELS = 128 * 128  # larger images are stored as JPEG
+STAT_BATCH = 256  # files that a thread looks at in one go
 # The keys that decide what shards hold. Subsets (`per_class`, `validation`) only choose among their images.
 SETTINGS = (
     *("dataset", "tasks", "task_by", "label_by", "class_order"),
@@ -74,6 +78,10 @@ class Manifest:
         return digest([self.classes, [(entry.split, entry.task, entry.content) for entry in self.entries]])
 
     @property
+    def tasks(self) -> int:
+        return max(entry.task for entry in self.entries) + 1
+
+    @property
     def files(self) -> set[str]:
         return {Path(entry.shard.file).name for entry in self.entries if entry.shard}
 
@@ -115,14 +123,29 @@ def shard_folder(data: Data) -> Path:
     return data.shards or (data_home() or Path.cwd()) / "shards" / name
 
 
-def stamp_of(part: Part) -> str:
-    stamp = hashlib.sha256(repr(part.runs).encode())
-    if isinstance(part.items, np.ndarray):
-        stamp.update(np.ascontiguousarray(part.items).data)
-    else:
-        for path in part.items:
-            try:
-                stamp.update(f"{path!a}:{file_stamp(path)}\n".encode())
-            except OSError:
-                stamp.update(b"unreadable\n")  # reading the part names it
-    return stamp.hexdigest()
+def stamps_of(parts: list[Part], pool: Executor) -> list[str]:
+    """For each part, a hash of its files' real paths, sizes and times. On a network, each file is a round trip."""
+    real_folder = cache(os.path.realpath)
+
+    def line(path: str) -> str:
+        folder, _, name = path.rpartition(os.sep)
+        try:
+            return f"{real_folder(folder) + os.sep + name!a}:{file_stamp(path)}\n"
+        except OSError:
+            return "unreadable\n"  # reading the part names it
+
+    def lines(paths: list[str]) -> bytes:
+        return "".join(map(line, paths)).encode()
+
+    stamps = [hashlib.sha256(repr(part.runs).encode()) for part in parts]
+    owners, batches = [], []
+    for part, stamp in zip(parts, stamps, strict=True):
+        if isinstance(part.items, np.ndarray):
+            stamp.update(np.ascontiguousarray(part.items).data)
+            continue
+        for start in range(0, len(part.items), STAT_BATCH):
+            owners.append(stamp)
+            batches.append(part.items[start : start + STAT_BATCH])
+    for stamp, text in zip(owners, pool.map(lines, batches), strict=True):
+        stamp.update(text)
+    return [stamp.hexdigest() for stamp in stamps]

@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 
 from ucl_dist.data.build import Prepared
+from ucl_dist.data.manifest import Manifest
 from ucl_dist.data.reading import Cache
 
 RESIDENT_BYTES = 2**30  # a dataset up to this size stays on the device once it has been read
+
+
+def resident_bytes(manifest: Manifest) -> int:
+    """What a dataset takes on the device."""
+    size = 3 * sum(entry.pixels for entry in manifest.entries)
+    return size if size <= RESIDENT_BYTES else 0
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Pixels:
     def __init__(self, prepared: Prepared, device: torch.device, workers: int) -> None:
         self._cache, self._device = Cache(prepared, workers), device
         self._resident: Images | None = None
-        if (size := 3 * sum(entry.pixels for entry in prepared.manifest.entries)) <= RESIDENT_BYTES:
+        if size := resident_bytes(prepared.manifest):
             buffer = torch.empty(size + self._cache.slots.shape[1], dtype=torch.uint8, device=device)
             self._resident = Images(buffer, np.full((self._cache.images, 3), -1))
         self._used = 0
@@ -52,6 +59,11 @@ class Pixels:
     def prefetch(self, ids: np.ndarray) -> None:
         """Start to read what `get` will soon be asked for."""
         self._cache.prefetch(self._absent(ids))
+
+    def hold(self, ids: np.ndarray) -> None:
+        """The same for images of which some will be asked for, unless they would crowd others out."""
+        if len(ids) <= self._cache.capacity // 2:
+            self.prefetch(ids)
 
     def get(self, ids: np.ndarray) -> Images:
         """The images of `ids`, in that order, to be used before the next call. An id that repeats is read once."""

@@ -83,8 +83,7 @@ def select(manifest: Manifest, config: Config) -> Samples:
         test = np.sort(np.concatenate(held))
         train, bank = np.setdiff1d(train, test), np.setdiff1d(bank, test)
 
-    count = max(part.task for part in parts) + 1
-    by_task = np.split(train, np.searchsorted(tasks[train], np.arange(1, count)))
+    by_task = np.split(train, np.searchsorted(tasks[train], np.arange(1, manifest.tasks)))
     bank = at_most(bank, config.eval.bank_per_class, "bank")
     test = at_most(test, config.eval.test_per_class, "test")
     return Samples(manifest.classes, labels, tasks, by_task, bank, test, manifest.tasks_own_classes)

@@ -5,7 +5,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ucl_dist.data.catalog import Part
 from ucl_dist.data.decode import MAX_FILE_BYTES, decode
 from ucl_dist.data.manifest import Entry, Shard
 from ucl_dist.errors import UserError
-from ucl_dist.storage import digest, file_digest, file_stamp, replacing, writing
+from ucl_dist.storage import aside, digest, file_digest, file_stamp, replacing, writing
 
 BATCH = 16  # images that a thread decodes at a time
 AHEAD = 4  # batches of one part that are in memory at a time
@@ -36,8 +36,14 @@ class Scanner:
     unreadable: dict[str, str] = field(default_factory=dict)  # path: reason
     cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def scan(self, part: Part, stamp: str, write: bool) -> Entry | None:
-        """The part's entry, or None if it has unreadable images that may not be skipped."""
+    def scan(self, part: Part, stamp: str, write: bool, earlier: Entry | None = None) -> Entry | None:
+        """The part's entry, or None if it has unreadable images that may not be skipped.
+
+        If the files were only touched, copied or moved since the `earlier` entry, none is decoded.
+        """
+        if earlier and self._has_the_bytes_of(earlier, part):
+            self.advance(len(part.items))
+            return replace(earlier, stamp=stamp)
         # Once the build is bound to fail, the rest is only searched for further unreadable images.
         write = write and (self.data.skip_unreadable or not self.unreadable)
         try:
@@ -52,6 +58,22 @@ class Scanner:
             return self._scan(part, stamp, write, skipped)
         except UnreadableError:
             raise UserError(f"{self.data.source} is changing. Repeat the command when it is complete.") from None
+
+    def _has_the_bytes_of(self, entry: Entry, part: Part) -> bool:
+        runs = [(label, count) for label, count in part.runs if count]
+        if isinstance(part.items, np.ndarray) or entry.skipped or runs != [tuple(run) for run in entry.runs]:
+            return False
+        content = hashlib.sha256(repr(runs).encode())
+        for start in range(0, len(part.items), BATCH * AHEAD):
+            if self.cancelled.is_set():
+                raise CancelledError
+            paths = part.items[start : start + BATCH * AHEAD]
+            try:
+                for checksum in self.pool.map(lambda path: hashlib.sha256(_contents(path)).digest(), paths):
+                    content.update(checksum)
+            except (OSError, ValueError):
+                return False
+        return content.hexdigest() == entry.content
 
     def _scan(self, part: Part, stamp: str, write: bool, skipped: list[tuple[int, str]]) -> Entry:
         rows = np.delete(np.arange(len(part.items)), [row for row, _ in skipped])
@@ -69,7 +91,7 @@ class Scanner:
     def _write(self, part: Part, images: Iterator[np.ndarray], labels: np.ndarray, entry: Entry) -> Shard:
         from ucl_dist.data.beton import write_beton
 
-        unnamed = self.folder / f".{part.name}.new"
+        unnamed = aside(self.folder / part.name)
         with replacing(unnamed) as partial:
             write_beton(partial, images, labels, self.data.max_side, self.data.jpeg_quality)
         # Named by content, so that a rebuild never changes a file under a run that is reading it.
@@ -108,10 +130,7 @@ class Scanner:
         if isinstance(item, np.ndarray):
             return item, hashlib.sha256(item.tobytes()).digest()
         try:
-            status = Path(item).stat()
-            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
-                raise ValueError(f"not a plain file of at most {MAX_FILE_BYTES // 2**30} GiB")
-            content = Path(item).read_bytes()
+            content = _contents(item)
             return decode(content, self.data.max_side), hashlib.sha256(content).digest()
         except UnidentifiedImageError:
             self.unreadable[item] = "empty, or no image in a supported format"
@@ -120,3 +139,10 @@ class Scanner:
         except Exception as error:  # Pillow's decoders raise errors of many types
             self.unreadable[item] = getattr(error, "strerror", None) or str(error)
         return None, b""
+
+
+def _contents(path: str) -> bytes:
+    status = Path(path).stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+        raise ValueError(f"not a plain file of at most {MAX_FILE_BYTES // 2**30} GiB")
+    return Path(path).read_bytes()

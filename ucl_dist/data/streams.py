@@ -60,6 +60,10 @@ class Stream:
         task = bisect_right(self._nominal_ends, cuts[batch]) if self._online else span
         return Tick(ids, tick // repeats, tick % repeats, task, (tick - start, self._starts[span + 1] - start))
 
+    def batch_sizes(self) -> list[list[int]]:
+        """Of all batches in order, span by span."""
+        return [np.diff(cuts).tolist() * self._spec.epochs for cuts in self._cuts]
+
     def rows_due(self, ticks_done: int) -> int:
         return bisect_right(self.ends, ticks_done)
 

@@ -3,8 +3,9 @@
 Every BatchNorm layer ends in `F.batch_norm`, so this takes over that call and leaves the modules alone.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,18 +15,86 @@ from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from ucl_dist.engine import batchnorm_kernels as kernels
+from ucl_dist.engine.batchnorm_kernels import GradientSums
 from ucl_dist.engine.ranks import Ranks
 
 
-class GroupedBatchNorm(TorchFunctionMode):
+class Groups:
     """This rank's rows come group by group, `local[g]` of the `total[g]` in group g.
 
     A rank with none passes one row of padding through the network, which counts for nothing.
+    A layer takes one all-reduce each way for all groups, and never waits for the host.
     """
 
     def __init__(self, local: Sequence[int], total: Sequence[int], ranks: Ranks) -> None:
+        self.local = list(local)
+        self.total = list(total)
+        self.ranks = ranks
+
+    def split(self, rows: Tensor) -> list[tuple[int, Tensor]]:
+        """Each group that has rows here, with those rows."""
+        pieces = rows[: sum(self.local)].split(self.local)
+        return [(group, piece) for group, piece in enumerate(pieces) if self.local[group]]
+
+    def statistics(
+        self,
+        pieces: Iterable[tuple[int, Tensor]],
+        like: Tensor,
+        running: tuple[Tensor | None, Tensor | None],
+        momentum: float,
+        eps: float,
+        turn: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each group's mean and inverse deviation, [groups, channels], and the next `turn` for `Ranks.sum_in_turn`.
+
+        `pieces` are this rank's rows, cut anywhere within groups, and `like` is shaped as they are.
+        """
+        shares = []
+        for group, piece in pieces:
+            # Sums in fp64 lose nothing when the squared mean is taken off again.
+            share = torch.stack(kernels.moments(piece)).double()
+            share[1].addcmul_(share[0], share[0])
+            shares.append((group, share.mul_(len(piece) / self.total[group])))
+        sums, turn = self.ranks.sum_in_turn(self._by_group(shares, like, torch.float64), turn)
+        sums[:, 1].addcmul_(sums[:, 0], sums[:, 0], value=-1)
+        means, variances = sums.to(torch.promote_types(like.dtype, torch.float32)).unbind(1)
+
+        running_mean, running_var = running
+        if running_mean is not None and running_var is not None and momentum:
+            for group, count in enumerate(self.counts(like)):
+                unbiased = variances[group] * (count / (count - 1))
+                torch._foreach_lerp_([running_mean, running_var], [means[group], unbiased], momentum)
+        return means, (variances + eps).rsqrt_(), turn
+
+    def gradient_totals(
+        self, sums: list[tuple[int, GradientSums]], like: Tensor, turn: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """From the sums of this rank's pieces, those that `kernels.input_gradient` takes: [groups, 2, channels]."""
+        shares = [(group, torch.stack([own.dy, own.dy_centred])) for group, own in sums]
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        return self.ranks.sum_in_turn(self._by_group(shares, like, dtype), turn)
+
+    def counts(self, like: Tensor) -> list[int]:
+        """The values of one channel in each group."""
+        return [rows * like[0, 0].numel() for rows in self.total]
+
+    def _by_group(self, shares: list[tuple[int, Tensor]], like: Tensor, dtype: torch.dtype) -> Tensor:
+        sums = []
+        for group in range(len(self.total)):
+            own = [share for owner, share in shares if owner == group]
+            sums.append(added(own) if own else like.new_zeros(2, like.shape[1], dtype=dtype))
+        return joined([one[None] for one in sums])
+
+
+class GroupedBatchNorm(TorchFunctionMode):
+    """Within it, layers in training mode normalise each of the `groups` by itself. It serves one forward pass."""
+
+    def __init__(self, groups: Groups) -> None:
         super().__init__()
-        self.local, self.total, self.ranks = list(local), list(total), ranks
+        self.groups = groups
+        self.forward_turn: Tensor | None = None
+        self.backward_turn: Tensor | None = None
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
@@ -43,11 +112,61 @@ class GroupedBatchNorm(TorchFunctionMode):
     ) -> Tensor:
         # Not `F.batch_norm` again: a compiled graph would hold that call, and be split into groups twice.
         rest = (weight, bias, running_mean, running_var, training, momentum, eps, torch.backends.cudnn.enabled)
+        groups = self.groups
         if not training:
             return torch.batch_norm(input, *rest)
-        if self.ranks.size == 1:
-            return _joined([torch.batch_norm(group, *rest) for group in input.split(self.local)])
-        return _AcrossRanks.apply(input, weight, bias, running_mean, running_var, momentum, eps, self)
+        if groups.ranks.size == 1:
+            return joined([torch.batch_norm(piece, *rest) for piece in input.split(groups.local)])
+
+        if torch.compiler.is_compiling() and self.forward_turn is None:
+            self.forward_turn = input.new_zeros(1)
+            self.backward_turn = input.new_zeros(1)
+        x = kernels.dense(input, input)
+        means, invstds, self.forward_turn = groups.statistics(
+            groups.split(x.detach()), x, (running_mean, running_var), momentum, eps, self.forward_turn
+        )
+        scale = torch.ones_like(means[0]) if weight is None else weight
+        output, self.backward_turn = _AcrossRanks.apply(x, scale, bias, self.backward_turn, means, invstds, groups)
+        return output
+
+
+class _AcrossRanks(torch.autograd.Function):
+    """Normalises by the statistics of all ranks. Its backward pass includes their dependence on `x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        turn: Tensor | None,
+        means: Tensor,
+        invstds: Tensor,
+        groups: Groups,
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.save_for_backward(x, weight, means, invstds)
+        ctx.groups = groups
+        ctx.has_bias = bias is not None
+        outputs = [kernels.normalised(piece, means[g], invstds[g], weight, bias) for g, piece in groups.split(x)]
+        return joined(outputs) if outputs else torch.zeros_like(x), None if turn is None else turn.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor, turn: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, means, invstds = ctx.saved_tensors
+        groups: Groups = ctx.groups
+        pairs = zip(groups.split(kernels.dense(gradient, x)), groups.split(x), strict=True)
+        operands = [(g, (dy, piece, means[g], invstds[g], weight)) for (g, dy), (_, piece) in pairs]
+        sums = [(g, kernels.gradient_sums(*own)) for g, own in operands]
+        totals, turn = groups.gradient_totals(sums, x, turn)
+        counts = groups.counts(x)
+        if operands:
+            to_x = joined([kernels.input_gradient(*own, totals[g], counts[g]) for g, own in operands])
+            to_weight = added([own.weight for _, own in sums])
+            to_bias = added([own.bias for _, own in sums])
+        else:
+            to_x, to_weight, to_bias = map(torch.zeros_like, (x, weight, weight))
+        return to_x, to_weight, to_bias if ctx.has_bias else None, turn, None, None, None
 
 
 @contextmanager
@@ -63,77 +182,9 @@ def statistics_frozen(network: nn.Module) -> Iterator[None]:
             layer.momentum = momentum
 
 
-def _joined(groups: list[Tensor]) -> Tensor:
-    return groups[0] if len(groups) == 1 else torch.cat(groups)
+def joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-class _AcrossRanks(torch.autograd.Function):
-    """One all-reduce each way for all groups, built from PyTorch's fused kernels, with no wait for the host."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        momentum: float,
-        eps: float,
-        groups: GroupedBatchNorm,
-    ) -> Tensor:
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        counts = [rows * x[0, 0].numel() for rows in groups.total]
-        pieces = _pieces(x, groups)
-        # Sums in fp64 lose nothing when the squared mean is taken off again.
-        sums = x.new_zeros(len(counts), 2, x.shape[1], dtype=torch.float64)
-        for g, piece in pieces.items():
-            exact = piece if piece.is_cuda else piece.to(dtype)  # the CPU kernel answers in its input's type
-            mean, var = (value.double() for value in torch.batch_norm_update_stats(exact, None, None, 0.0))
-            sums[g] = torch.stack([mean, var + mean * mean]) * (piece[:, 0].numel() / counts[g])
-        means, squares = groups.ranks.sum_(sums).unbind(1)
-        means, variances = means.to(dtype), (squares - means * means).clamp_(min=0).to(dtype)
-        if running_mean is not None and running_var is not None:
-            for mean, var, count in zip(means, variances, counts, strict=True):
-                running_mean.lerp_(mean, momentum)
-                running_var.lerp_(var * (count / (count - 1)), momentum)
-
-        scale = torch.ones_like(means[0]) if weight is None else weight
-        ctx.save_for_backward(x, scale, means, variances)
-        ctx.groups, ctx.counts, ctx.eps = groups, counts, eps
-        ctx.affine = weight is not None, bias is not None
-        outputs = [F.batch_norm(piece, means[g], variances[g], weight, bias, eps=eps) for g, piece in pieces.items()]
-        return _joined(outputs) if pieces else torch.zeros_like(x)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, scale, means, variances = ctx.saved_tensors
-        pieces, upstream = _pieces(x, ctx.groups), _pieces(gradient, ctx.groups)
-        inverse = (variances + ctx.eps).rsqrt()
-        # First as if the statistics were constants. That also gives sum(dy * normalised x) and sum(dy).
-        direct, sums = {}, means.new_zeros(len(means), 2, x.shape[1])
-        for g, piece in pieces.items():
-            direct[g], sums[g, 0], sums[g, 1] = torch.ops.aten.native_batch_norm_backward(
-                upstream[g],
-                piece,
-                scale,
-                means[g],
-                variances[g],
-                means[g],
-                inverse[g],
-                False,
-                ctx.eps,
-                [True] * 3,
-            )
-        own = sums.sum(0)
-        ctx.groups.ranks.sum_(sums)
-        for g, piece in pieces.items():
-            slope, offset = sums[g] * (scale * inverse[g] / ctx.counts[g])
-            direct[g] -= F.batch_norm(piece, means[g], variances[g], slope, offset, eps=ctx.eps)
-        affine = [value if present else None for value, present in zip(own, ctx.affine, strict=True)]
-        return _joined([*direct.values()]) if pieces else torch.zeros_like(x), *affine, *[None] * 5
-
-
-def _pieces(x: Tensor, groups: GroupedBatchNorm) -> dict[int, Tensor]:
-    return {g: piece for g, piece in enumerate(x[: sum(groups.local)].split(groups.local)) if len(piece)}
+def added(terms: list[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)

@@ -6,9 +6,10 @@ import platform
 from torch import Tensor, nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_USUAL_TRIM_THRESHOLD, _USUAL_MMAP_MAX = 128 * 1024, 65536
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool) -> None:
     """glibc hands every large tensor back to the kernel, and each step then faults the same pages in again.
 
     Keeping them makes small networks a quarter faster. The gaps in the heap cost memory, so a run that
@@ -16,8 +17,8 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0 if keep else _USUAL_MMAP_MAX)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else _USUAL_TRIM_THRESHOLD)
 
 
 def avoid_narrow_strides(conv: nn.Conv2d) -> None:

@@ -6,7 +6,6 @@ from functools import lru_cache
 import numpy as np
 
 from ucl_dist.config.schema import Views
-from ucl_dist.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +34,19 @@ class Layout:
     passes: list[Pass]
     counts: list[int]  # rows on each rank
     restore: np.ndarray | None  # puts the gathered rows back in order, if they are not
+    part: int | None  # `micro_batch`, where a group has more rows on some rank, so that each pass must recompute
 
 
 @lru_cache(maxsize=16)
 def lay_out(
     shapes: tuple[tuple[int, int], ...], bn_views: int | None, micro_batch: int | None, rank: int, ranks: int
 ) -> Layout:
-    """`shapes` holds (images, views) for each set. View v of every set is in group v // bn_views."""
+    """`shapes` holds (images, views) for each set. View v of every set is in group v // bn_views.
+
+    Take 3 images of 2 views, with bn_views=1, on 2 ranks. Rank 0 has rows 0, 1 and 2, which are in the groups
+    0, 1 and 0. Its one pass is the rows [0, 2, 1], with local=[2, 1] and total=[3, 3]. With micro_batch=2 each
+    group has a pass of its own. With micro_batch=1 it does too, and `part` is 1.
+    """
     view = np.concatenate([np.tile(np.arange(views), images) for images, views in shapes])
     group = view // (bn_views or len(view))
     counts = [len(rows) for rows in np.array_split(view, ranks)]
@@ -50,18 +55,13 @@ def lay_out(
     np.add.at(table, (owner, group), 1)
 
     limit = micro_batch or len(view)
-    if table.max() > limit:
-        raise UserError(
-            f"train.micro_batch={limit}, but one BatchNorm group puts {table.max()} crops on a device.\n"
-            f"Set train.micro_batch={table.max()}, use more processes, or lower model.bn_views "
-            "(which changes the experiment)."
-        )
     passes, first = [], 0
     while first < table.shape[1]:
-        stop = first + int((table[:, first:].cumsum(1).max(0) <= limit).sum())
+        fitting = int((table[:, first:].cumsum(1).max(0) <= limit).sum())
+        stop = first + max(1, fitting)
         rows = np.flatnonzero((owner == rank) & (group >= first) & (group < stop))
         rows = rows[np.argsort(group[rows], kind="stable")]
         passes.append(Pass(rows, table[rank, first:stop].tolist(), table[:, first:stop].sum(0).tolist()))
         first = stop
     restore = np.argsort(np.lexsort((group, owner))) if group.any() else None
-    return Layout(passes, counts, restore)
+    return Layout(passes, counts, restore, limit if table.max() > limit else None)

@@ -1,17 +1,84 @@
-"""What follows from the size of a backbone's activations: whether to compile it, and which step would fit."""
+"""How a step is made to fit its device's memory, and what to tell a user whose step does not."""
 
 import copy
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ucl_dist.engine.encoding import Encoding
+from ucl_dist.config import Config
+from ucl_dist.engine.dry_run import DryRun, StepCost
 from ucl_dist.engine.learner import Learner
 from ucl_dist.errors import UserError
 
-HEADROOM = 0.7  # of a device's memory, for stored activations: gradients and workspaces need the rest
-# Bytes of activations over a run. By an estimate that is two minutes of an H100, of which compiling saves its own time.
-COMPILE_FROM = 2e13
+USABLE = 0.9  # of a device's memory. Gaps between tensors and the libraries' workspaces take the rest
+SMALLER_EXPERIMENT = "lower stream.batch, views.count or data.size, which changes the experiment"
+
+
+class DoesNotFitError(UserError):
+    """A step is too large for its device."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    micro_batch: int | None
+    cost: StepCost
+
+
+def fit(dry_run: DryRun, ranks: int, memory: int) -> Fit:
+    """The user's `train.micro_batch`; else the least recomputation that fits; else the most that was worth trying."""
+    config = dry_run.config
+    best = Fit(config.train.micro_batch, dry_run.step_cost(ranks, config.train.micro_batch))
+    if config.train.micro_batch:
+        return best
+    rows = math.ceil(best.cost.crops / ranks)
+    group = math.ceil(best.cost.crops / config.views.count / ranks) * (config.model.bn_views or config.views.count)
+    while best.cost.peak > USABLE * memory and rows > 1:
+        within_group = rows < group
+        # Whole groups take turns more cheaply than parts of one, so the halving stops at a group on its way.
+        rows = max(math.ceil(rows / 2), group if rows > group else 1)
+        cost = dry_run.step_cost(ranks, rows)
+        gain = best.cost.peak - cost.peak
+        if gain > 0:
+            best = Fit(rows, cost)
+        # Each halving gains at most half of what the last did, so all that are left gain no more than this one.
+        if within_group and cost.peak - gain > (USABLE * memory if cost.peak <= memory else memory):
+            break
+    return best
+
+
+def fewest_ranks(dry_run: DryRun, memory: int) -> int | None:
+    """That need no recomputation. None if no number does."""
+    usable = USABLE * memory
+    alone = dry_run.step_cost(1, None)
+    if alone.peak <= usable:
+        return 1
+    # A rank's memory is a fixed part and its share of the rest. Two sizes give both, and so a place to start.
+    many = alone.crops
+    fixed = dry_run.step_cost(many, None).peak
+    if fixed > usable:
+        return None
+    ranks = max(2, math.floor((alone.peak - fixed) / (usable - fixed)))
+    while ranks > 2 and dry_run.step_cost(ranks, None).peak <= usable:
+        ranks -= 1
+    while ranks < many and dry_run.step_cost(ranks, None).peak > usable:
+        ranks += max(1, ranks // 16)
+    return ranks
+
+
+def surely_fits(learner: Learner, crop_bytes: int, ranks: int, memory: int) -> bool:
+    """A generous bound, which spares most runs the seconds that a dry run takes."""
+    config = learner.config
+    crops = config.stream.batch * config.views.count * (1 + len(config.strategies)) / ranks
+    weights = sum(parameter.nbytes for parameter in learner.parameters())
+    pixels = 100 * config.data.size**2  # a crop, and the copies that it is made through
+    grows = any(getattr(hooks, "grows_backbone", False) for hooks in learner.hooks)
+    return 2 * (crops * (crop_bytes + pixels) + 4 * weights) * (learner.tasks if grows else 1) < memory
+
+
+def crops_per_arrival(config: Config) -> int:
+    return config.views.count * (2 if "replay" in config.strategies else 1)
 
 
 def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
@@ -30,32 +97,26 @@ def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
     return sum(kept.values()) // 2
 
 
-def repays_compiling(learner: Learner, stream_images: int) -> bool:
-    config = learner.config
-    crops = stream_images * config.stream.repeats * config.views.count * (2 if "replay" in config.strategies else 1)
-    return crops * bytes_per_crop(learner, 2) > COMPILE_FROM
+def cannot_fit(config: Config, best: Fit, ranks: int, memory: int) -> UserError:
+    needs = (
+        f"A step of {best.cost.crops:,} crops on {ranks} x {memory / 2**30:.1f} GiB does not fit: a device would need"
+    )
+    if config.train.micro_batch:
+        return DoesNotFitError(
+            f"{needs} {best.cost.peak / 2**30:.1f} GiB with train.micro_batch={config.train.micro_batch}.\n"
+            "Leave that key out, and the run chooses a value that fits if there is one."
+        )
+    return DoesNotFitError(
+        f"{needs} {best.cost.peak / 2**30:.1f} GiB, even with recomputation.\n"
+        f"Use more devices or larger ones: `ucl-dist plan` tells how many. Otherwise {SMALLER_EXPERIMENT}."
+    )
 
 
-def out_of_memory(learner: Learner, encoding: Encoding, device_bytes: int) -> UserError:
-    config, ranks = learner.config, encoding.ranks
-    images = config.stream.batch * (1 if config.memory.policy == "none" else 2)
-    views, width = config.views.count, ranks.compute_dtype.itemsize
-    inputs = images * views * 3 * config.data.size**2 * width // ranks.size
-    fits = int((HEADROOM * device_bytes - inputs) // bytes_per_crop(learner, width))
-    fits = min(fits, (config.train.micro_batch or images * views) - 1)
-    current = config.model.bn_views or views
-    lines = [
-        f"The device ran out of memory, at up to {-(-images * views // ranks.size):,} crops a step for each process."
-    ]
-    for group in (n for n in range(current, 0, -1) if views % n == 0):
-        if (crops := -(-images * group // ranks.size) + (group if ranks.size > 1 else 0)) <= fits:
-            keys = f"train.micro_batch={crops}"
-            if group == current:
-                lines.append(f"By an estimate, {keys} fits. It does not change the result.")
-            else:
-                lines.append(f"By an estimate, model.bn_views={group} {keys} fits. bn_views is part of the experiment;")
-                lines.append(f"to keep it, use {-(-images * current // fits)} processes or more.")
-            break
-    else:
-        lines.append("Use more processes, or lower stream.batch or data.size.")
-    return UserError("\n".join([*lines, "If it happened during evaluation, lower eval.batch."]))
+def out_of_memory(rows: int, micro_batch: int | None) -> UserError:
+    """For a rank that has `rows` crops in the step that failed, or none if it was evaluating."""
+    if not rows:
+        return UserError("The device ran out of memory outside a step. Lower eval.batch, which changes no result.")
+    lines = [f"The device ran out of memory, with {rows:,} crops of a step. Is another program using it?"]
+    if smaller := min(rows, micro_batch or rows) // 2:
+        lines.append(f"train.micro_batch={smaller} takes less, and does not change the result.")
+    return UserError("\n".join([*lines, f"Failing that, use more devices, or {SMALLER_EXPERIMENT}."]))

@@ -1,5 +1,6 @@
 """The training loop: steps along the stream, evaluations, checkpoints and stopping."""
 
+import platform
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -15,6 +16,7 @@ from ucl_dist.engine.journal import Journal
 from ucl_dist.engine.signals import InterruptedRunError, Signals
 from ucl_dist.engine.trainer import Outcome, Trainer
 from ucl_dist.evaluation.protocols import score
+from ucl_dist.reporting.console import not_in_silence
 from ucl_dist.runs import Run
 
 
@@ -66,11 +68,12 @@ class Loop:
         )
         self._saved = self.position.ticks, len(self.position.evaluations)
         self._saved_at = time.monotonic()
+        self._resumed_at = self._saved
 
     def train(self) -> bool:
         """Go on to the stream's end, which returns True, or to `train.stop_after`."""
         position, stop_after = self.position, self.config.train.stop_after
-        with self._signals:
+        with self._signals, not_in_silence(self._whereabouts) as self._moved_on:
             try:
                 while True:
                     self._evaluate_what_is_due()
@@ -91,6 +94,14 @@ class Loop:
         upcoming = stream.at(min(position.ticks + self.config.stream.repeats, stream.ticks - 1)).ids
         self.trainer.step(tick, upcoming, partial(self._record, tick))
         position.ticks += 1
+
+    def _whereabouts(self) -> str:
+        where = f"rank {self.ranks.rank} on {platform.node()} has been in the work after step {self.position.steps}."
+        if self.trainer.compiled:
+            where += " Compiling can take minutes."
+        if self.ranks.size > 1:
+            where += " It may be waiting for another rank: one that has frozen does not print this line."
+        return where
 
     def _record(self, tick: Tick, outcome: Outcome) -> None:
         position = self.position
@@ -138,10 +149,11 @@ class Loop:
         """Between steps and between an evaluation's chunks, ranks agree on whether to save and to stop."""
         overdue = time.monotonic() - self._saved_at >= 60 * self.config.train.checkpoint_minutes
         signal, save = self.ranks.highest([self._signals.received, overdue])
+        self._moved_on()
         if signal or save:
             self._save()
         if signal:
-            raise InterruptedRunError(signal, self.position.steps)
+            raise InterruptedRunError(signal, self.position.steps, advanced=self._saved != self._resumed_at)
 
     def _save(self) -> None:
         self._journal.flush()

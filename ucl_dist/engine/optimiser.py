@@ -56,9 +56,10 @@ class Optimiser:
             return
         gradients, decay = [cast(Tensor, weight.grad) for weight in weights], self._spec.weight_decay
         w, g = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(gradients))
-        active = (w > 0) & (g > 0)
-        trust = torch.where(active, (self._spec.eta * w / ((g + decay * w + 1e-8) * lr)).clamp(max=1), 1)
-        torch._foreach_addcmul_(gradients, weights, active.to(w.dtype).unbind(), decay)
+        trust = (self._spec.eta * w / ((g + decay * w + 1e-8) * lr)).clamp(max=1)
+        # Weights of zero keep their gradient, and a gradient of zero stays zero.
+        trust = torch.where(w > 0, trust, 1) * (g > 0)
+        torch._foreach_add_(gradients, weights, alpha=decay)
         torch._foreach_mul_(gradients, trust.unbind())
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ucl_dist.config import Config
 from ucl_dist.config.methods import OBJECTIVE_OPTIONS, STRATEGY_OPTIONS
 from ucl_dist.data.pixels import upload
-from ucl_dist.engine.batchnorm import GroupedBatchNorm
+from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups
 from ucl_dist.engine.crops import lay_out
 from ucl_dist.engine.encoding import collect
 from ucl_dist.engine.ranks import Ranks
@@ -25,6 +25,6 @@ def project(head: Head, features: Tensor, ranks: Ranks) -> Tensor:
     layout = lay_out(((images, views),), head.bn_views, None, ranks.rank, ranks.size)
     [one] = layout.passes
     rows = ranks.fan_out(features.flatten(0, 1)).index_select(0, upload(one.rows, features.device))
-    with GroupedBatchNorm(one.local, one.total, ranks):
+    with GroupedBatchNorm(Groups(one.local, one.total, ranks)):
         own = head.layers(rows if len(rows) else F.pad(rows, (0, 0, 0, 1)))[: len(rows)]
     return collect(own, layout, ranks).unflatten(0, (images, views))

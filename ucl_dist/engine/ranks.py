@@ -1,9 +1,10 @@
 """The processes of a run, set up by Accelerate, and every collective that they call."""
 
 import os
+import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import reduce
 from typing import Any, TypeVar
@@ -19,25 +20,29 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ucl_dist.config.schema import Train
 from ucl_dist.data.build import cores
+from ucl_dist.engine import devices
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.errors import RunError, UserError
+from ucl_dist.reporting.console import not_in_silence
 
 T = TypeVar("T")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
-_waiting_room: Any = None  # a gloo group with a long timeout, for what goes between hosts
+_hosts: Any = None  # a gloo group, for what goes between hosts and must not wait for a GPU
 
 
 class Ranks:
+    """This process's place in a run: its rank, its device and its precision, and the collectives between ranks."""
+
     def __init__(self, train: Train) -> None:
-        if train.device == "cuda" and not torch.cuda.is_available():
-            raise UserError("train.device=cuda, and PyTorch sees no GPU here.")
-        gpu = train.device != "cpu" and torch.cuda.is_available()
+        gpu = devices.uses_gpu(train)
         expected = int(os.environ.get("WORLD_SIZE", 1))
-        if gpu and not check_cuda_p2p_ib_support():  # RTX 40 cards on old drivers: `accelerate launch` does this
-            os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+        self._timeout = timedelta(minutes=train.timeout_minutes)
+        backend = _take_gpu(train) if gpu else "gloo"
         if expected > 1:
-            _join(gpu)
+            _join(backend, self._timeout)
+        else:
+            os.environ.pop("LOCAL_RANK", None)  # a job of one task has it, and Accelerate would start NCCL and DDP
         self.size = expected
         # On a mixed partition all take the oldest GPU's precision: scaled and unscaled gradients must never meet.
         [lacks_bf16] = self.highest([int(not (gpu and torch.cuda.is_bf16_supported(including_emulation=False)))])
@@ -65,10 +70,8 @@ class Ranks:
         self.device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
         if self.size != expected:
             raise RunError(f"WORLD_SIZE is {expected}, and Accelerate found {self.size} processes.")
-        if gpu:
-            torch.backends.cudnn.benchmark = True
-        elif train.micro_batch is None:
-            keep_freed_memory()
+        if not gpu:
+            keep_freed_memory(True)
 
     @property
     def is_main(self) -> bool:
@@ -83,22 +86,43 @@ class Ranks:
         """Run `work` on the main rank, however long it takes, and give all ranks its result or its message."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: list[Any] = [False, None, None]  # whether it is done, its result and its error
         if self.is_main:
             try:
-                outcome[0] = work()
+                with self._saying_busy():
+                    outcome = [True, work(), None]
             except RunError as error:
-                outcome[1] = (UserError if isinstance(error, UserError) else RunError)(str(error))
-        dist.broadcast_object_list(outcome, 0, group=_waiting_room)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+                outcome = [True, None, (UserError if isinstance(error, UserError) else RunError)(str(error))]
+            dist.broadcast_object_list(outcome, 0, group=_hosts)
+        while not outcome[0]:
+            dist.broadcast_object_list(outcome, 0, group=_hosts)
+        _, result, failure = outcome
+        if failure is not None:
+            raise failure
+        return result
+
+    @contextmanager
+    def _saying_busy(self) -> Iterator[None]:
+        """So the others can wait for hours of work, and still give up on a main rank that has frozen."""
+        done = threading.Event()
+
+        def repeat() -> None:
+            while not done.wait(self._timeout.total_seconds() / 4):
+                dist.broadcast_object_list([False, None, None], 0, group=_hosts)
+
+        thread = threading.Thread(target=repeat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def highest(self, values: Sequence[int]) -> list[int]:
         """The maximum of each value over the ranks. It goes between hosts, and never waits for a GPU."""
         if self.size == 1:
             return list(values)
-        dist.all_reduce(flags := torch.tensor(values), dist.ReduceOp.MAX, group=_waiting_room)
+        dist.all_reduce(flags := torch.tensor(values), dist.ReduceOp.MAX, group=_hosts)
         return flags.tolist()
 
     def prepare(self, model: nn.Module) -> nn.Module:
@@ -108,12 +132,22 @@ class Ranks:
             prepared = self.accelerator.prepare_model(model)
         if isinstance(prepared, DistributedDataParallel) and self.device.type == "cpu":
             prepared.register_comm_hook(None, _mean_in_rank_order)
+        elif isinstance(prepared, DistributedDataParallel) and self.precision == "bf16":
+            prepared.register_comm_hook(None, _mean_in_bf16)
         return prepared
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def sum_in_turn(self, tensor: Tensor, turn: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`sum_`, for code that may be compiled: there each sum takes the `turn` that the last one returned.
+
+        Ranks with different numbers of rows compile different graphs. Without that chain, they might put two
+        independent sums in different orders, and add up one layer's numbers with another's.
+        """
+        return (self.sum_(tensor), None) if turn is None else _sum_in_turn(tensor, turn)
 
     def from_main(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -129,6 +163,26 @@ class Ranks:
         return _FanOut.apply(whole, self)
 
 
+@torch.library.custom_op("ucl_dist::sum_in_turn", mutates_args=())
+def _sum_in_turn(tensor: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
+    """As an operator, the collective stays inside the graph."""
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total, torch.empty_like(turn)
+
+
+_sum_in_turn.register_fake(lambda tensor, turn: (tensor.new_empty(tensor.shape), torch.empty_like(turn)))
+
+
+def _mean_in_bf16(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Half the bytes. Under bf16, each rank's gradients of weight matrices have been rounded to it already."""
+    gradients = bucket.buffer()
+    rounded = torch.empty_like(gradients, dtype=torch.bfloat16)
+    torch.div(gradients, dist.get_world_size(), out=rounded)
+    summed = dist.all_reduce(rounded, async_op=True).get_future()
+    return summed.then(lambda done: gradients.copy_(done.value()[0]))
+
+
 def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """A ring adds each element in an order that depends on its place, and DDP moves gradients to other places
     after its first step. A resumed run would then round differently from an unbroken one."""
@@ -142,10 +196,13 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int], rank: int) -> Tensor:
         ctx.counts, ctx.rank = counts, rank
-        padded = rows.new_zeros(max(counts), *rows.shape[1:])
-        padded[: len(rows)] = rows
-        pieces = padded.new_empty(len(counts), *padded.shape).unbind()
+        padded = rows.contiguous()
+        if len(rows) < max(counts):
+            padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+        pieces = padded.new_empty(len(counts), *padded.shape)
         dist.all_gather(list(pieces), padded)
+        if min(counts) == max(counts):
+            return pieces.flatten(0, 1)
         return torch.cat([piece[:count] for piece, count in zip(pieces, counts, strict=True)])
 
     @staticmethod
@@ -178,21 +235,32 @@ def pick_gpu(environment: Mapping[str, str], visible: int) -> tuple[int, str]:
     return local_rank % visible, "nccl" if bound or local_ranks <= max(visible, on_node) else "gloo"
 
 
-def _join(gpu: bool) -> None:
-    """Start the process group, which Accelerate then adopts."""
-    global _waiting_room
-    backend = "gloo"
-    if gpu:
+def _take_gpu(train: Train) -> str:
+    """Make this rank's GPU the current one, and return the backend for its collectives."""
+    backend = "nccl"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         index, backend = pick_gpu(os.environ, torch.cuda.device_count())
         os.environ["LOCAL_RANK"] = str(index)  # Accelerate hands it to DDP as the device
         torch.cuda.set_device(index)
+    devices.check_kernels()
+    devices.choose_algorithms(train.deterministic)
+    if not check_cuda_p2p_ib_support():  # RTX 40 cards on old drivers: `accelerate launch` does this
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
+    return backend
+
+
+def _join(backend: str, timeout: timedelta) -> None:
+    """Start the process group, which Accelerate then adopts."""
+    global _hosts
     if "OMP_NUM_THREADS" not in os.environ:
         os.environ["OMP_NUM_THREADS"] = str(cores_per_rank())
         torch.set_num_threads(cores_per_rank())
-    if not dist.is_initialized():
-        dist.init_process_group(backend)
-    if _waiting_room is None:
-        _waiting_room = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+    rank, size, host = (os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    with not_in_silence(lambda: f"rank {rank} waits for all {size} ranks to connect, through {host}."):
+        if not dist.is_initialized():
+            dist.init_process_group(backend, timeout=timeout)
+        if _hosts is None:
+            _hosts = dist.new_group(backend="gloo", timeout=timeout)
 
 
 def cores_per_rank() -> int:
@@ -202,8 +270,8 @@ def cores_per_rank() -> int:
 
 def leave() -> None:
     """After a run that all ranks have ended together."""
-    global _waiting_room
+    global _hosts
     if dist.is_initialized():
-        dist.barrier(group=_waiting_room)
+        dist.barrier(group=_hosts)
         dist.destroy_process_group()
-        _waiting_room = None
+        _hosts = None

@@ -6,17 +6,17 @@ from types import FrameType
 from typing import Any, Self
 
 from ucl_dist.errors import RunError
-
-STOPPING = (signal.SIGINT, signal.SIGUSR2, signal.SIGTERM)
+from ucl_dist.processes import stopping_signals
 
 
 class InterruptedRunError(RunError):
     """The run has been saved, and stopped by a signal."""
 
-    def __init__(self, number: int, steps: int) -> None:
+    def __init__(self, number: int, steps: int, advanced: bool) -> None:
         name = signal.Signals(number).name
         super().__init__(f"Stopped by {name} and saved at step {steps}. Repeat the command to go on.")
         self.signal, self.steps, self.status = number, steps, 128 + number
+        self.advanced = advanced  # by a step or an evaluation, since this start
 
 
 class Signals:
@@ -28,7 +28,7 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._earlier = {number: signal.signal(number, self._note) for number in STOPPING}
+            self._earlier = {number: signal.signal(number, self._note) for number in stopping_signals()}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -116,6 +116,10 @@ class Step:
 
     # The rest is for the engine.
 
+    @property
+    def crop_count(self) -> int:
+        return sum(len(crops.ids) * crops.views.count for crops in self.crops.values())
+
     def batch(self, sets: Sequence[Crops], precise: bool = False) -> Batch:
         if tuple(sets) not in self._batches:
             self._batches[tuple(sets)] = self._trainer.encoding.batch(sets, self._position, precise)

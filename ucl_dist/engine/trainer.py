@@ -1,6 +1,7 @@
 """One optimiser step, and all the state that steps change."""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ucl_dist.data.streams import Tick
+from ucl_dist.engine.compiling import compiled
 from ucl_dist.engine.encoding import Encoding, evaluating
 from ucl_dist.engine.learner import Learner, load_weights, place, seed_torch
 from ucl_dist.engine.optimiser import Optimiser
@@ -53,25 +55,34 @@ class _Reach(torch.autograd.Function):
 
 
 class Trainer:
+    """Owns what a step changes besides the learner's weights: the optimiser, the memory and the loss scale."""
+
     def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray) -> None:
         self.learner, self.encoding, self.ranks, self.labels = learner, encoding, encoding.ranks, labels
         self.memory = Memory(learner.config)
         place(learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser = Optimiser(learner.config.optimizer, learner)
         self._scaler = self.ranks.accelerator.scaler
-        self.compiled = torch.compile(learner.backbone, dynamic=False) if encoding.compiled else None
+        strict = learner.config.train.compile == "true"
+        self.compiled = compiled(learner.backbone, strict) if encoding.compiled else None
         self._last_gradient: Tensor | None = None
         self._prepared: list[int] = []
         self._model: nn.Module | None = None
+        self.rows = 0  # this rank's crops, while a step is under way
 
     def start_task(self, task: int) -> None:
         self.learner.start_task(task)
         place(self.learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser.follow()
 
+    def new_step(self, tick: Tick) -> Step:
+        return Step(self, tick)
+
     def step(self, tick: Tick, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
         """`record` hears of the step before the update, and not at all if the plan is left empty."""
-        step, hooks, (done, total) = Step(self, tick), self.learner.hooks, tick.progress
+        step = self.new_step(tick)
+        hooks = self.learner.hooks
+        done, total = tick.progress
         if step.task is not None and done == 0:
             self.start_task(step.task)
         seed_torch(self.learner.config.seed, "step", tick.batch, tick.repeat)  # for dropout in a plug-in's head
@@ -79,8 +90,9 @@ class Trainer:
             self.memory.arrive(step.arrivals, step.task)
         for hook in hooks:
             hook.plan(step)
+        self.rows = math.ceil(step.crop_count / self.ranks.size)
         if len(step.crops["main"].ids):
-            self.encoding.read_ahead(step.batch([*step.crops.values()]), upcoming)
+            self._read_ahead(step, upcoming)
             outcome = self._backward(step, tick)
             record(outcome)
             if not outcome.overflowed:
@@ -92,12 +104,24 @@ class Trainer:
                         hook.after_step(step)
             self.optimiser.sgd.zero_grad()
             self.memory.observe(step.crops["main"].ids, step.embeddings)
+        self.rows = 0
         if step.last_repeat:
             self.memory.settle(step)
         if step.task is not None and done == total - 1:
             with torch.no_grad():
                 for hook in hooks:
                     hook.end_task(self.learner, step.task)
+
+    def _read_ahead(self, step: Step, upcoming: np.ndarray) -> None:
+        """Start to read what this rank will crop in the next steps, if they are like this one."""
+        read = step.batch([*step.crops.values()]).ids
+        own = np.flatnonzero(np.isin(step.arrivals, read))
+        self.encoding.pixels.prefetch(upcoming[own[own < len(upcoming)]])
+        if not np.isin(read, step.arrivals).all():
+            # A draw is not known until the last eviction is, so a rank that replays holds the whole memory decoded.
+            # Arrivals count too where they get several steps, which is time enough to read them.
+            memory = self.memory
+            self.encoding.pixels.hold(memory.ids[: len(memory) - (0 if step.repeat else memory.fresh)])
 
     def _backward(self, step: Step, tick: Tick) -> Outcome:
         terms: dict[str, Tensor] = {}
@@ -128,8 +152,7 @@ class Trainer:
             del values["gradient_norm"]
         elif self.learner.config.train.gradient_cosine:
             values.update(self._gradient_cosine())
-        crops = sum(len(crops.ids) * crops.views.count for crops in step.crops.values())
-        return Outcome(crops, step.lr, {name: value.detach() for name, value in values.items()}, overflowed)
+        return Outcome(step.crop_count, step.lr, {name: value.detach() for name, value in values.items()}, overflowed)
 
     def _distributed(self) -> nn.Module:
         """The learner under DDP and mixed precision, wrapped again when its trainable parameters change."""

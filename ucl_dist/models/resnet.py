@@ -22,6 +22,7 @@ class ResNet(nn.Module):
         width, large = spec.width, spec.stem == "imagenet"
         self.conv1 = nn.Conv2d(3, width, *((7, 2, 3) if large else (3, 1, 1)), bias=False)
         self.bn1 = nn.BatchNorm2d(width)
+        self.relu = nn.ReLU(inplace=True)
         self.maxpool = nn.MaxPool2d(3, 2, 1) if large else nn.Identity()
         self.layer1 = stage(width, width, spec.blocks, 1)
         self.layer2 = stage(width, 2 * width, spec.blocks, 2)
@@ -34,7 +35,8 @@ class ResNet(nn.Module):
                 nn.init.zeros_(module.bn2.weight)
 
     def first_stage(self, crops: Tensor) -> Tensor:
-        return self.layer1(self.maxpool(self.bn1(self.conv1(crops)).relu_()))
+        # ReLU commutes with the maximum, and after it has a quarter of the values to go through.
+        return self.layer1(self.relu(self.maxpool(self.bn1(self.conv1(crops)))))
 
     def forward(self, crops: Tensor) -> Tensor:
         return self.layer4(self.layer3(self.layer2(self.first_stage(crops)))).mean((2, 3))

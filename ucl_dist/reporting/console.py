@@ -1,10 +1,11 @@
 """Messages and progress: live on a terminal, plain lines anywhere else."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 LINE_SECONDS = 15.0  # between plain progress lines
+SILENT_SECONDS = 60.0  # the longest that anything waits without a word
 
 # Markup and emoji are off because paths and class names are users' text.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -23,7 +25,8 @@ class Advance(Protocol):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
+        with suppress(OSError):  # a run whose terminal has hung up must still get to save
+            console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
 
 
 def printable(text: str) -> str:
@@ -50,6 +53,32 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     with Progress(*columns, console=console, transient=True, refresh_per_second=2) as display:
         task = display.add_task(title, total=total, completed=done, note="")
         yield lambda amount, note="": display.update(task, advance=amount, note=note)
+
+
+@contextmanager
+def not_in_silence(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
+    """Say what this process is doing, on any rank, whenever it has not called the yielded function for a while."""
+    ended = threading.Event()
+    since, patience = time.monotonic(), SILENT_SECONDS
+
+    def moved_on() -> None:
+        nonlocal since, patience
+        since, patience = time.monotonic(), SILENT_SECONDS
+
+    def watch() -> None:
+        nonlocal patience
+        while not ended.wait(SILENT_SECONDS / 10):
+            if (waited := time.monotonic() - since) >= patience:
+                patience = 2 * waited
+                print(f"For {timedelta(seconds=round(waited))}: {printable(describe())}", file=sys.stderr, flush=True)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield moved_on
+    finally:
+        ended.set()
+        watcher.join()
 
 
 def _lines(title: str, total: int | None, first: int) -> Callable[..., None]:

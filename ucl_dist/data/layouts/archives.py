@@ -8,8 +8,9 @@ from pathlib import Path
 from ucl_dist.config.schema import Data
 from ucl_dist.data.download import PUBLISHED
 from ucl_dist.data.folders import locate
+from ucl_dist.locks import locked
 from ucl_dist.reporting.console import progress
-from ucl_dist.storage import locked, writing
+from ucl_dist.storage import writing
 
 
 def locate_or_unzip(data: Data, is_it: Callable[[Path], object], hint: str) -> Path | None:

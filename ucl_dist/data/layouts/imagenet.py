@@ -36,7 +36,7 @@ def read_imagenet(data: Data) -> Catalog:
     if root is None:
         raise MissingDataError(data, "train/ with one folder for each wnid, and val/. Unpack any tar files")
     present = _wnids(root)
-    order = _listed(data) or (CMC if data.dataset == "imagenet100" else present)
+    order = listed_wnids(data) or (CMC if data.dataset == "imagenet100" else present)
     if data.classes is None and data.dataset == "imagenet1k" and len(present) != 1000:
         raise UserError(f"{root} holds {len(present)} classes, not 1,000. To use a subset, set data.classes=FILE.")
     if data.classes is None and (missing := sorted(set(order) - set(present))):
@@ -56,7 +56,7 @@ def read_tiny_imagenet(data: Data) -> Catalog:
     present = _wnids(root)
     if data.classes is None and len(present) != 200:
         raise UserError(f"{root} holds {len(present)} classes, not 200. To use a subset, set data.classes=FILE.")
-    return _catalog(root, _listed(data) or present[:100], data, tasks=20)
+    return _catalog(root, listed_wnids(data) or present[:100], data, tasks=20)
 
 
 def _has_train(folder: Path) -> bool:
@@ -74,7 +74,7 @@ def _wnids(root: Path) -> list[str]:
     return found
 
 
-def _listed(data: Data) -> list[str] | None:
+def listed_wnids(data: Data) -> list[str] | None:
     if data.classes is None:
         return None
     text = read_text(data.classes)

@@ -1,0 +1,111 @@
+"""From some rows of a step's plan to their pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ucl_dist.config import Config
+from ucl_dist.config.schema import Views
+from ucl_dist.data.pixels import Pixels, upload
+from ucl_dist.data.recipes import DRAWS, random_recipes
+from ucl_dist.data.views import render
+from ucl_dist.engine.crops import Crops
+from ucl_dist.seeds import generator
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """Rows of one set, and where they go. With a `share`, they are mixed into what is there."""
+
+    crops: Crops
+    rows: np.ndarray  # within the set
+    places: np.ndarray  # within the result
+    share: float | None = None
+
+
+class Cropper:
+    """Makes each distinct crop once, however many sets show it or mix it in, and all of one `Views` together."""
+
+    def __init__(
+        self, config: Config, pixels: Pixels, device: torch.device, compiled: bool, at_once: int | None
+    ) -> None:
+        self._config = config
+        self._pixels = pixels
+        self._device = device
+        self._compiled = compiled
+        self._at_once = at_once
+
+    def make(self, sets: Sequence[Crops], rows: np.ndarray, tick: int, dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+        """[rows, 3, size, size] in channels-last, and the ids that were read. Rows are numbered as in a `Layout`."""
+        layers = _layers(sets, rows)
+        sources: dict[int, tuple[Tensor, np.ndarray]] = {}  # for each layer, crops and its rows among them
+        read = [np.empty(0, np.int64)]
+        for views in dict.fromkeys(layer.crops.views for layer in layers):
+            alike = {i: layer for i, layer in enumerate(layers) if layer.crops.views == views}
+            ids, draws, picks = self._distinct([*alike.values()], tick)
+            crops = self.render(ids, draws, views, dtype)
+            sources.update((i, (crops, pick)) for i, pick in zip(alike, picks, strict=True))
+            read.append(ids)
+        if len(layers) == 1:
+            return sources[0][0], read[1]
+
+        size = self._config.data.size
+        result = torch.empty(len(rows), size, size, 3, dtype=dtype, device=self._device).permute(0, 3, 1, 2)
+        for i, layer in enumerate(layers):
+            crops, pick = sources[i]
+            own, places = crops[self._index(pick)], self._index(layer.places)
+            result[places] = own if layer.share is None else torch.lerp(result[places], own, layer.share)
+        return result, np.concatenate(read)
+
+    def render(self, ids: np.ndarray, draws: np.ndarray, views: Views, dtype: torch.dtype) -> Tensor:
+        images = self._pixels.get(ids)
+        recipes = random_recipes(draws, images, views)
+        return render(images, recipes, views, self._config.data.size, dtype, self._compiled, self._at_once)
+
+    def _distinct(self, layers: list[_Layer], tick: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """The ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""
+        ids = np.concatenate([layer.crops.ids[layer.rows // layer.crops.views.count] for layer in layers])
+        draws = np.concatenate([self._draws(layer, tick) for layer in layers])
+        if len(layers) == 1:
+            return ids, draws, [np.arange(len(ids))]
+        purposes = [layer.crops.purpose for layer in layers]
+        lengths = [len(layer.rows) for layer in layers]
+        # The purpose and the row decide a crop's draws.
+        keys = [np.repeat([*map(purposes.index, purposes)], lengths), np.concatenate([one.rows for one in layers]), ids]
+        _, first, kind = np.unique(np.column_stack(keys), axis=0, return_index=True, return_inverse=True)
+        kept = np.sort(first)
+        return ids[kept], draws[kept], np.split(np.searchsorted(kept, first[kind]), np.cumsum(lengths)[:-1])
+
+    def _draws(self, layer: _Layer, tick: int) -> np.ndarray:
+        rng = generator(self._config.seed, f"views {layer.crops.purpose}", tick)
+        return rng.random((layer.rows.max() + 1, DRAWS))[layer.rows]
+
+    def _index(self, rows: np.ndarray) -> Tensor | slice:
+        """A slice where there can be one, which copies nothing."""
+        return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else upload(rows, self._device)
+
+
+def _layers(sets: Sequence[Crops], rows: np.ndarray) -> list[_Layer]:
+    layers, start = [], 0
+    for crops in sets:
+        stop = start + len(crops.ids) * crops.views.count
+        places = np.flatnonzero((rows >= start) & (rows < stop))
+        layers += _mixture(crops, rows[places] - start, places)
+        start = stop
+    return [layer for layer in layers if len(layer.rows)]
+
+
+def _mixture(crops: Crops, rows: np.ndarray, places: np.ndarray) -> list[_Layer]:
+    """What a set is blended with comes first, and the set's own rows go on top."""
+    if crops.blend is None:
+        return [_Layer(crops, rows, places)]
+    other, share = crops.blend
+    mixed = rows < len(other.ids) * crops.views.count
+    return [
+        *_mixture(other, rows[mixed], places[mixed]),
+        _Layer(crops, rows[mixed], places[mixed], share),
+        _Layer(crops, rows[~mixed], places[~mixed]),
+    ]

@@ -1,0 +1,175 @@
+"""What a run will cost, found by taking its steps on shapes alone. That serves any backbone and any method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ucl_dist.config import Config
+from ucl_dist.data.manifest import Manifest
+from ucl_dist.data.pixels import resident_bytes
+from ucl_dist.data.samples import select
+from ucl_dist.data.streams import Stream, Tick
+from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.encoding import Encoding
+from ucl_dist.engine.imagined import ImaginedCropper, ImaginedMemory, ImaginedPixels, ImaginedRanks
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.meter import Meter
+from ucl_dist.engine.step import Step
+from ucl_dist.engine.trainer import Outcome, Trainer
+from ucl_dist.registry import Registry
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Of the costliest step, on the rank with the most rows."""
+
+    crops: int  # of all ranks
+    peak: int  # bytes
+    flops: int
+    traffic: int  # bytes
+    operators: int
+
+
+class DryRun:
+    """It has a learner of its own, as that is in the last task."""
+
+    def __init__(self, config: Config, manifest: Manifest, device_type: str, precision: str) -> None:
+        self.config = config.model_copy(update={"model": config.model.model_copy(update={"pretrained": False})})
+        self.samples = select(manifest, config)
+        self.stream = Stream(config, self.samples.train)
+        self.failures: set[str] = set()  # hooks that need values, and so are left out
+        self._manifest = manifest
+        self._device_type = device_type
+        self._precision = precision
+        self._costs: dict[tuple[int, int | None], StepCost] = {}
+
+    @cached_property
+    def _learner(self) -> Learner:
+        tasks = len(self.samples.train)
+        learner = Learner(self.config, Registry(self.config.plugins), len(self.samples.classes), tasks)
+        for task in range(tasks if self.config.knows_tasks else 0):
+            learner.start_task(task)
+        for hooks in learner.hooks:
+            for name in ("plan", "loss", "adjust_gradients", "after_step"):
+                setattr(hooks, name, self._forgiving(getattr(hooks, name), f"{type(hooks).__name__}.{name}"))
+        return learner
+
+    def _forgiving(self, hook: Callable[[Step], Any], name: str) -> Callable[[Step], Any]:
+        def call(step: Step) -> Any:
+            try:
+                return hook(step)
+            except Exception:  # a plug-in may do anything with values, and there are none
+                self.failures.add(name)
+                return {name: step.embeddings.sum()} if name.endswith(".loss") else None
+
+        return call
+
+    def _trainer(self, ranks: int, micro_batch: int | None) -> "_DryTrainer":
+        encoding = Encoding(self.config, ImaginedPixels(), ImaginedRanks(self._precision, ranks), False, micro_batch)
+        largest = max(entry.largest for entry in self._manifest.entries)
+        encoding.cropper = ImaginedCropper(self.config, micro_batch, self._device_type, largest)
+        return _DryTrainer(self._learner, encoding, self.samples.labels)
+
+    def step_cost(self, ranks: int, micro_batch: int | None) -> StepCost:
+        if (ranks, micro_batch) not in self._costs:
+            earlier = set(self.failures)
+            cost = self._measure(ranks, micro_batch, after_a_step=False)
+            if self.failures != earlier:  # a method may read what it stored in the memory a step ago
+                self.failures = earlier
+                cost = self._measure(ranks, micro_batch, after_a_step=True)
+            self._costs[ranks, micro_batch] = cost
+        return self._costs[ranks, micro_batch]
+
+    def _measure(self, ranks: int, micro_batch: int | None, after_a_step: bool) -> StepCost:
+        config, trainer = self.config, self._trainer(ranks, micro_batch)
+        learner, outcomes = trainer.learner, list[Outcome]()
+        weights = sum(tensor.nbytes for tensor in (*learner.parameters(), *learner.buffers()))
+        buckets = sum(parameter.nbytes for parameter in learner.trainable()) if ranks > 1 else 0  # DDP's
+        state = {module: dict(module._buffers) for module in learner.modules()}
+
+        # The largest batch, in the middle of the last task, with a memory as full as it gets.
+        size = max(map(max, self.stream.batch_sizes()))
+        last = self.stream.at(self.stream.ticks - 1)
+        tick = replace(last, ids=np.resize(last.ids, size), progress=(1, 3))
+        with trainer.meter.running():
+            trained = {name: weight.data for name, weight in learner.named_parameters() if weight.requires_grad}
+            trainer.optimiser.load_state_dict(trained if config.optimizer.momentum else {})  # for its size
+            if after_a_step:
+                trainer.step(replace(tick, repeat=config.stream.repeats - 1), tick.ids, outcomes.append)
+            trainer.memory.fill(min(config.memory.capacity, self.stream.images))
+            trainer.meter.restart()
+            trainer.step(replace(tick, repeat=0), tick.ids, outcomes.append)
+        for module, buffers in state.items():  # a method may have replaced some by tensors without values
+            module._buffers.update(buffers)
+        peak = trainer.meter.peak + weights + buckets + resident_bytes(self._manifest)
+        return StepCost(outcomes[-1].crops if outcomes else 0, peak, *trainer.meter.work.tolist())
+
+    def totals(self) -> tuple[int, int]:
+        """The run's optimiser steps and crops. Batches that the methods would plan alike are planned once."""
+        config, trainer = self.config, self._trainer(1, None)
+        capacity, batch = config.memory.capacity, config.stream.batch
+        share = max(1, capacity // len(self.samples.train))
+        planned: dict[tuple[int, int, int], list[int]] = {}
+        steps = crops = arrived = ticks = 0
+        for span, sizes in enumerate(self.stream.batch_sizes()):
+            of_earlier_tasks = sum(min(share, size) for size in self.stream.sizes[:span])
+            for size in sizes:
+                held = min(capacity, of_earlier_tasks if config.memory.policy == "per_task" else arrived)
+                if batch < held < capacity - size:  # enough for a draw, and not about to be full
+                    held = batch
+                if (span, size, held) not in planned:
+                    planned[span, size, held] = trainer.plan_batch(self.stream.at(ticks), held)
+                steps += len(planned[span, size, held])
+                crops += sum(planned[span, size, held])
+                arrived += size
+                ticks += config.stream.repeats
+        return steps, crops
+
+
+class _DryTrainer(Trainer):
+    memory: ImaginedMemory
+
+    def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray) -> None:
+        super().__init__(learner, encoding, labels)
+        self.memory = ImaginedMemory(learner.config)
+        self.meter = Meter()
+
+    def new_step(self, tick: Tick) -> Step:
+        return _DryStep(self, tick)
+
+    def plan_batch(self, tick: Tick, held: int) -> list[int]:
+        """The crops of each step that a batch gets, when it arrives at a memory of `held` images."""
+        self.memory.fill(held)
+        self.memory.arrive(tick.ids, tick.task)
+        counts = []
+        for repeat in range(self.learner.config.stream.repeats):
+            step = self.new_step(replace(tick, repeat=repeat))
+            for hooks in self.learner.hooks:
+                hooks.plan(step)
+            if len(step.crops["main"].ids):
+                counts.append(step.crop_count)
+        return counts
+
+
+class _DryStep(Step):
+    """A method may ask for hundreds of gradients in a step. Those of one size are traced once."""
+
+    def __init__(self, trainer: _DryTrainer, tick: Tick) -> None:
+        super().__init__(trainer, tick)
+        self._meter = trainer.meter
+        self._known: dict[tuple[int, int, bool], tuple[list[Tensor], np.ndarray]] = {}
+
+    def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
+        meter, key = self._meter, (len(crops.ids), crops.views.count, batch_statistics)
+        if key in self._known:
+            gradients, work = self._known[key]
+            meter.work += work
+            return gradients
+        before = meter.work.copy()
+        gradients = super().gradient(crops, batch_statistics)
+        self._known[key] = gradients, meter.work - before
+        return gradients

@@ -1,0 +1,98 @@
+"""The engine's parts for a dry run: the same code, without a device, other ranks or pixels."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ucl_dist.config import Config
+from ucl_dist.config.schema import Views
+from ucl_dist.data.pixels import Pixels
+from ucl_dist.data.views import chunk_length
+from ucl_dist.engine.cropping import Cropper
+from ucl_dist.engine.ranks import DTYPES, Ranks
+from ucl_dist.engine.step import Step
+from ucl_dist.strategies.memory import Memory
+
+T = TypeVar("T")
+
+WORKSPACE_BYTES = 32  # for each pixel of a crop that is being resized: a few RGB copies in fp32
+
+
+class ImaginedRanks(Ranks):
+    """The first of `size` ranks, which has the most rows. The CPU stands for its device."""
+
+    def __init__(self, precision: str, size: int) -> None:
+        self.rank, self.size = 0, size
+        self.device = torch.device("cpu")
+        self.precision = precision
+        self.compute_dtype = DTYPES[precision]
+        self.dtype = torch.promote_types(self.compute_dtype, torch.float32)
+        self.accelerator = SimpleNamespace(scaler=None, backward=Tensor.backward, free_memory=lambda: None)
+
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        if self.compute_dtype == self.dtype or not enabled:
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast("cpu", self.compute_dtype, cache_enabled=False)
+
+    def once(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def from_main(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        return torch.cat([rows, rows.new_empty(sum(counts) - len(rows), *rows.shape[1:])])
+
+
+class ImaginedPixels(Pixels):
+    def __init__(self) -> None:
+        pass
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        pass
+
+    def hold(self, ids: np.ndarray) -> None:
+        pass
+
+
+class ImaginedCropper(Cropper):
+    """For images of up to `largest` pixels."""
+
+    def __init__(self, config: Config, at_once: int | None, device_type: str, largest: int) -> None:
+        super().__init__(config, ImaginedPixels(), torch.device("cpu"), False, at_once)
+        self._device_type, self._largest = device_type, largest
+
+    def render(self, ids: np.ndarray, draws: np.ndarray, views: Views, dtype: torch.dtype) -> Tensor:
+        size = self._config.data.size
+        box = min(1, views.area[1] * math.sqrt(views.ratio[1] / views.ratio[0])) * self._largest
+        pixels = max(size**2, round(box))
+        chunk = chunk_length(self._device_type, pixels, min(len(ids), self._at_once or len(ids)))
+        crops = torch.empty(len(ids), size, size, 3, dtype=dtype)
+        torch.empty(chunk * pixels * WORKSPACE_BYTES, dtype=torch.uint8)  # for the peak
+        return crops.permute(0, 3, 1, 2)
+
+
+class ImaginedMemory(Memory):
+    """Every policy keeps as many images, so this one keeps the newest."""
+
+    def settle(self, step: Step) -> None:
+        self.keep(np.arange(len(self))[-self.capacity :])
+
+    def fill(self, count: int) -> None:
+        """With images of earlier tasks, each with a copy of what is stored for the first."""
+        if self.spec.policy != "none":
+            self.arrive(np.zeros(1, np.int64), None)
+            self.keep(np.zeros(count, np.int64))
+            self.tasks[:] = 0 if self.spec.policy != "per_task" else -1
