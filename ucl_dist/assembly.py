@@ -15,7 +15,7 @@ from ucl_dist.engine import footprint
 from ucl_dist.engine.compiling import compiles
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.devices import memory_bytes
-from ucl_dist.engine.dry_run import DryRun
+from ucl_dist.engine.dry_run import DryRun, NeedsValuesError
 from ucl_dist.engine.encoding import Encoding
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
@@ -23,6 +23,7 @@ from ucl_dist.engine.trainer import Trainer
 from ucl_dist.errors import UserError
 from ucl_dist.evaluation.protocols import has_columns
 from ucl_dist.registry import Registry
+from ucl_dist.reporting.console import not_in_silence
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +74,13 @@ class Assembly:
         if footprint.surely_fits(learner, crop_bytes, ranks.size, self._memory):
             return config.train.micro_batch
         dry_run = DryRun(config, manifest, ranks.device.type, ranks.precision)
-        fit = footprint.fit(dry_run, ranks.size, self._memory)
-        if fit.cost.peak > self._memory:
+        try:
+            with not_in_silence(lambda: "working out how a step will fit the device."):
+                fit = footprint.fit(dry_run, ranks.size, self._memory)
+        except NeedsValuesError:
+            log.info("This model cannot run on shapes alone, so nothing has checked that a step fits the device.")
+            return config.train.micro_batch
+        if fit.cost.peak > footprint.HOPELESS * self._memory:
             raise footprint.cannot_fit(config, fit, ranks.size, self._memory)
         return fit.micro_batch
 

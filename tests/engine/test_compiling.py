@@ -51,8 +51,15 @@ def test_on_several_ranks_the_backbone_is_still_one_graph_and_normalises_across_
     assert_same_run(run, tiny.train(*words), exact=False)
 
 
+@pytest.mark.xdist_group("pool")
+def test_a_step_that_leaves_a_rank_without_rows_is_eager_on_all(tiny, pool):
+    words = ["folder_split", "supervised", "stream.batch=2", "stream.epochs=1", "stream.per_task=4", "views.jitter=0"]
+    for _, graphs in pool(3).run(traced, tiny, words):
+        assert not [graph for graph in graphs if "conv2d" in graph]
+
+
 def on_gpus(size):
-    return SimpleNamespace(device=torch.device("cuda"), size=size, highest=lambda values: values)
+    return SimpleNamespace(device=torch.device("cuda"), size=size, rank=0, highest=lambda values: values)
 
 
 @pytest.mark.parametrize(

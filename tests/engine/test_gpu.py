@@ -136,14 +136,13 @@ def memory_of():
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-# A step takes about 0.4 GiB.
 LARGE = (GPU, "data.size=64", "model.width=8", "views.count=20", "train.precision=fp32", "train.stop_after=3")
 
 
 def test_a_run_recomputes_by_itself_only_if_it_must_and_the_result_stays(tiny, memory_of, messages):
     whole = tiny.train(*LARGE, name="whole")
-    assert "recomputes" not in messages.text
-    memory_of(330)
+    assert "recomputes activations" not in messages.text
+    memory_of(255)
     fitted = tiny.train(*LARGE)
     assert "so it recomputes activations: train.micro_batch=" in messages.text
     np.testing.assert_allclose(losses(fitted), losses(whole), rtol=2e-2)  # a real GPU's fp32 is TF32
@@ -158,12 +157,12 @@ def test_a_step_that_cannot_fit_is_refused_before_the_dataset_is_read(tiny, memo
 
 
 def test_running_out_of_memory_all_the_same_names_a_key_that_fits(tiny, memory_of):
-    memory_of(330)
+    memory_of(255)
     with patch("ucl_dist.assembly.memory_bytes", return_value=2**40), pytest.raises(UserError) as caught:
         tiny.train(*LARGE)
     [key] = re.findall(r"train.micro_batch=\d+", str(caught.value))
     del caught
-    memory_of(330)
+    memory_of(255)
     assert "learner/backbone.conv1.weight" in final_state(tiny.train(*LARGE, key))
 
 

@@ -119,6 +119,22 @@ def test_a_plug_in_that_needs_values_is_named_and_the_rest_is_counted(tiny, caps
     assert planned["petaflop"] == plan(capsys, *tiny.arguments())["petaflop"]
 
 
+def test_a_model_that_needs_values_has_no_estimate_and_still_trains(tiny, capsys, monkeypatch):
+    Path("mine.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Conv2d):\n"
+        "    def forward(self, x):\n"
+        "        while not x.isfinite().all(): pass\n"
+        "        return super().forward(x).flatten(1)\n"
+        "BACKBONES = {'mine': lambda _: Net(3, 4, 16)}"
+    )
+    words = ["plugins=[mine.py]", "model.backbone=mine", "stream.per_task=2"]
+    planned = plan(capsys, *tiny.arguments(*words))
+    assert (planned["steps"], planned["peak_gib"]) == (2, None)
+    monkeypatch.setattr("ucl_dist.engine.footprint.surely_fits", lambda *_: False)
+    assert tiny.train(*words).finished
+
+
 def test_your_own_images_must_be_there(capsys):
     assert main(["plan", "-c", "folder_seq", "data.root=nowhere"]) == 2
     assert "no folder" in capsys.readouterr().err

@@ -36,8 +36,8 @@ class Job:
         if idle_starts >= IDLE_STARTS:
             work = "Building one shard" if self.build else "Starting, or one evaluation,"
             raise UserError(
-                f"{work} takes longer than the job's time limit: {idle_starts} starts in a row saved nothing new.\n"
-                "Submit it again with a longer --time. What was saved before is kept."
+                f"{work} may take longer than the job's time limit: {idle_starts} starts in a row saved nothing new.\n"
+                "Submit it again, with a longer --time unless it was preempted. What was saved before is kept."
             )
         return submitit.helpers.DelayedSubmission(replace(self, idle_starts=idle_starts))
 

@@ -59,8 +59,9 @@ class Resources(Section):
             if name in RESERVED:
                 raise UserError(f"--sbatch cannot set {name}: the launcher does, or has a flag for it.")
             if name == "gres":  # a site's GPUs and a command's scratch disk add up
-                asked = [*str(options.get(name, "")).split(","), *value.split(",")]
-                value = ",".join({one.partition(":")[0]: one for one in asked if one}.values())
+                named = {one.partition(":")[0] for one in value.split(",")}
+                earlier = [one for one in str(options.get(name, "")).split(",") if one.partition(":")[0] not in named]
+                value = ",".join(filter(None, [*earlier, value]))
             options[name.replace("-", "_")] = value if equals else True
         return options
 
@@ -82,17 +83,20 @@ class Resources(Section):
             others["clusters"] = self.cluster
         if build:
             others = _without_gpus(others)
+        per_node: int | str = gpus
+        if "gpus_per_task" in others and gpus:
+            # That would hide a node's other GPUs from a rank, which can make NCCL fail. This asks for the same ones.
+            kind, colon, count = str(others.pop("gpus_per_task")).rpartition(":")
+            if count != "1":
+                raise UserError("A process uses one GPU, so --sbatch gpus-per-task takes 1 or TYPE:1.")
+            per_node = f"{kind}{colon}{gpus}"
         # Some sites want GPUs asked for by type. `gpus_per_node` then only counts the processes.
         asked_otherwise = any(_asks_for_gpus(key, value) for key, value in others.items())
-        # Slurm 22.05's srun does not inherit the count of cores.
-        srun = ["--kill-on-bad-exit=1", f"--cpus-per-task={self.cpus_per_task}"]
-        if others.keys() & {"gpus_per_task", "tres_per_task"} and asked_otherwise and "gpu_bind" not in others:
-            srun.append("--gpu-bind=none")  # NCCL can fail where a rank cannot see its node's other GPUs
         return {
             "job_name": others.pop("job_name", name),
             "nodes": 1 if build else self.nodes,
             "ntasks_per_node": max(1, gpus),
-            "gpus_per_node": None if asked_otherwise else gpus or None,
+            "gpus_per_node": None if asked_otherwise else per_node or None,
             "cpus_per_task": self.cpus_per_task,
             "mem": self.mem,
             "time": self.minutes,
@@ -103,7 +107,8 @@ class Resources(Section):
             "constraint": None if build and self.build_partition else self.constraint,
             "wckey": None,
             "stderr_to_stdout": True,
-            "srun_args": srun,
+            # Slurm 22.05's srun does not inherit the count of cores.
+            "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={self.cpus_per_task}"],
             "additional_parameters": {"requeue": True, **others},
         }
 
@@ -114,14 +119,14 @@ def _asks_for_gpus(key: str, value: str | bool) -> bool:
 
 
 def is_gpu(resource: str) -> bool:
-    """For one item of a list of generic resources."""
-    return re.match(r"(gres[/:])?gpu\b", resource) is not None
+    """Whether one item of a list of generic resources is a GPU, or a share of one."""
+    return re.match(r"(gres[/:])?(gpu|shard|mps)\b", resource) is not None
 
 
 def _without_gpus(options: dict[str, str | bool]) -> dict[str, str | bool]:
     kept = {key: value for key, value in options.items() if not re.search("gres|gpu", key)}
     kept = {key: value for key, value in kept.items() if not _asks_for_gpus(key, value)}
-    rest = [one for one in str(options.get("gres", "")).split(",") if one and not is_gpu(one)]
+    rest = [one for one in str(options.get("gres", "")).split(",") if one and not is_gpu(one) and "gpu" not in one]
     return {**kept, "gres": ",".join(rest)} if rest else kept
 
 

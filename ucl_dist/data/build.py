@@ -58,12 +58,12 @@ def cores() -> int:
 def prepare(data: Data, checked: bool = False, before_reading: Callable[["Survey"], None] = lambda _: None) -> Prepared:
     """Check the dataset, and read whatever part of it is new or has changed.
 
-    If it has been `checked` already and its shards are whole, it is not even listed.
+    If it has been `checked` already and its shards are untouched, it is not even listed.
     """
     if checked and resolve_loader(data) == "ffcv":
         folder = shard_folder(data)
         stored = load_manifest(folder / MANIFEST)
-        whole = stored and all(entry.shard and entry.shard.is_whole(folder) for entry in stored.entries)
+        whole = stored and all(entry.shard and entry.shard.is_untouched(folder) for entry in stored.entries)
         if stored and whole and stored.settings == settings_of(data):
             return Prepared("ffcv", folder, stored, None)
     survey = Survey(data)
@@ -126,8 +126,9 @@ class Survey:
         ):
             return None
         before = repr(manifest.entries)
-        if not all(self._usable(entry) for entry in manifest.entries):
-            return None
+        with not_in_silence(lambda: f"verifying the shards in {self.folder}."):
+            if not all(self._usable(entry) for entry in manifest.entries):
+                return None
         if repr(manifest.entries) != before and os.access(self.folder, os.W_OK):
             with locked(self.folder / ".stamps.lock"):
                 manifest.save(self.folder / MANIFEST)  # copied shards are verified once

@@ -32,6 +32,10 @@ class Shard:
     sha256: str
     stamp: str
 
+    def is_untouched(self, folder: Path) -> bool:
+        path = folder / self.file
+        return path.is_file() and file_stamp(path) == self.stamp
+
     def is_whole(self, folder: Path) -> bool:
         """Reads the file only if it has been touched or copied since it was last checked."""
         path = folder / self.file

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -10,12 +9,14 @@ from torch import Tensor, nn
 from torch._inductor import config as inductor
 
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.errors import UserError
+from ucl_dist.errors import RunError, UserError
+from ucl_dist.reporting.console import not_in_silence
 
 log = logging.getLogger(__name__)
 
 # Bytes of one rank's activations over a run. By an estimate that is two minutes of an H100, which repay compiling.
 COMPILE_FROM = 2e13
+SIZES = 8
 
 
 def compiles(setting: str, ranks: Ranks, activation_bytes: float) -> bool:
@@ -23,8 +24,9 @@ def compiles(setting: str, ranks: Ranks, activation_bytes: float) -> bool:
     repays = ranks.device.type == "cuda" and activation_bytes / ranks.size > COMPILE_FROM
     if setting == "false" or (setting == "auto" and not repays):
         return False
-    obstacle = _obstacle(ranks.device)
-    [failed] = ranks.highest([int(obstacle is not None)])
+    with not_in_silence(lambda: f"rank {ranks.rank} tries the compiler, or waits for the others to."):
+        obstacle = _obstacle(ranks.device)
+        [failed] = ranks.highest([int(obstacle is not None)])
     if not failed:
         return True
     cause = obstacle or "the compiler does not start on another rank's node"
@@ -41,17 +43,37 @@ def _obstacle(device: torch.device) -> str | None:
         with inductor.patch(force_disable_caches=True), warnings.catch_warnings(action="ignore"):
             torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # Triton and the C compiler fail in many ways
-        return str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        return _cause(error)
     return None
 
 
-def compiled(backbone: nn.Module, strict: bool) -> Callable[[Tensor], Tensor]:
-    """Unless `strict`, whatever part of the backbone the compiler fails on runs eagerly."""
-    graph = torch.compile(backbone, dynamic=False)
+class CompiledBackbone:
+    """All ranks run a step compiled, or none does: the two orders of DDP's collectives among BatchNorm's differ."""
 
-    def call(crops: Tensor) -> Tensor:
+    def __init__(self, backbone: nn.Module, may_fall_back: bool) -> None:
+        """With `may_fall_back`, which is for a single rank, whatever the compiler fails on runs eagerly."""
+        self.backbone = backbone
+        self._graph = torch.compile(backbone, dynamic=False)
+        self._may_fall_back = may_fall_back
+        self._sizes: set[int] = set()
+
+    def serves(self, crops: int) -> bool:
+        """Whether to compile a step of that many crops. Each size takes a graph, so only the first few get one."""
+        if len(self._sizes) < SIZES:
+            self._sizes.add(crops)
+        return crops in self._sizes
+
+    def __call__(self, crops: Tensor) -> Tensor:
         # Dynamo would cut the graph at DDP's buckets to overlap them. The largest, the projector's, overlap anyway.
-        with torch._dynamo.config.patch(optimize_ddp=False, suppress_errors=not strict):
-            return graph(crops)
+        settings = {"optimize_ddp": False, "suppress_errors": self._may_fall_back, "recompile_limit": 256}
+        try:
+            with torch._dynamo.config.patch(settings):
+                return self._graph(crops)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise RunError(
+                f"Compiling the backbone failed: {_cause(error)}\nRepeat with train.compile=false."
+            ) from error
 
-    return call
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]

@@ -35,6 +35,7 @@ class Layout:
     counts: list[int]  # rows on each rank
     restore: np.ndarray | None  # puts the gathered rows back in order, if they are not
     part: int | None  # `micro_batch`, where a group has more rows on some rank, so that each pass must recompute
+    padded: bool  # some rank has no rows in some pass
 
 
 @lru_cache(maxsize=16)
@@ -55,13 +56,14 @@ def lay_out(
     np.add.at(table, (owner, group), 1)
 
     limit = micro_batch or len(view)
-    passes, first = [], 0
+    passes, first, padded = [], 0, False
     while first < table.shape[1]:
         fitting = int((table[:, first:].cumsum(1).max(0) <= limit).sum())
         stop = first + max(1, fitting)
         rows = np.flatnonzero((owner == rank) & (group >= first) & (group < stop))
         rows = rows[np.argsort(group[rows], kind="stable")]
         passes.append(Pass(rows, table[rank, first:stop].tolist(), table[:, first:stop].sum(0).tolist()))
+        padded |= not table[:, first:stop].sum(1).all()
         first = stop
     restore = np.argsort(np.lexsort((group, owner))) if group.any() else None
-    return Layout(passes, counts, restore, limit if table.max() > limit else None)
+    return Layout(passes, counts, restore, limit if table.max() > limit else None, padded)

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import warnings
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -17,6 +19,7 @@ INSTALL = "pip install --force-reinstall {} --index-url https://download.pytorch
 INSTALL_FOR_CUDA_12 = INSTALL.format("'torch<2.15' torchvision", "cu126")
 INSTALL_FOR_CUDA_13 = INSTALL.format("torch torchvision", "cu130")
 OR_CPU = "To use the CPU instead, set train.device=cpu."
+CONTEXT_BYTES = 2**30  # what CUDA and NCCL take for themselves
 HOST_SHARE = 0.75  # of the host's memory, for tensors. Decoded images and everything else need the rest
 
 
@@ -113,12 +116,22 @@ def choose_algorithms(deterministic: bool) -> None:
     torch.use_deterministic_algorithms(deterministic)
 
 
+def _host_bytes() -> int:
+    """The machine's memory, or less where Slurm or a container sets a limit."""
+    limits = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]
+    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(filter(None, limits))
+
+
 def memory_bytes(device: torch.device) -> int:
     """What this process's tensors may take."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cpu":
-        return int(HOST_SHARE * psutil.virtual_memory().total / local_ranks)
+        return int(HOST_SHARE * _host_bytes() / local_ranks)
     free, total = torch.cuda.mem_get_info()
+    if torch.are_deterministic_algorithms_enabled():  # what is free varies, and how a step is cut decides its rounding
+        free = total - CONTEXT_BYTES - torch.cuda.memory_reserved()
     allowed = min(free + torch.cuda.memory_reserved(), total * torch.cuda.get_per_process_memory_fraction())
     shares_gpu = torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo"
     return int(allowed / (-(-local_ranks // torch.cuda.device_count()) if shares_gpu else 1))

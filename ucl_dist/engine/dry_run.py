@@ -23,6 +23,10 @@ from ucl_dist.engine.trainer import Outcome, Trainer
 from ucl_dist.registry import Registry
 
 
+class NeedsValuesError(Exception):
+    """A plug-in's backbone or projector cannot run on shapes alone, so a step's cost is unknown."""
+
+
 @dataclass(frozen=True)
 class StepCost:
     """Of the costliest step, on the rank with the most rows."""
@@ -77,7 +81,10 @@ class DryRun:
     def step_cost(self, ranks: int, micro_batch: int | None) -> StepCost:
         if (ranks, micro_batch) not in self._costs:
             earlier = set(self.failures)
-            cost = self._measure(ranks, micro_batch, after_a_step=False)
+            try:
+                cost = self._measure(ranks, micro_batch, after_a_step=False)
+            except Exception as error:
+                raise NeedsValuesError from error
             if self.failures != earlier:  # a method may read what it stored in the memory a step ago
                 self.failures = earlier
                 cost = self._measure(ranks, micro_batch, after_a_step=True)

@@ -83,12 +83,12 @@ class Encoding:
 
         Only with `track` do running statistics move. `call` is a compiled form of the network.
         """
+        # From the graph of a rank without rows, the compiler would drop the collectives whose results it ignores.
+        call = network if call is None or batch.layout.padded else call
         outputs = []
         for one, pixels in zip(batch.layout.passes, batch.pixels, strict=True):
             groups = Groups(one.local, one.total, self.ranks)
-            forward = partial(
-                self._pass, groups, batch.layout.part, network, network if call is None else call, iter([track])
-            )
+            forward = partial(self._pass, groups, batch.layout.part, network, call, iter([track]))
             # Of several passes, each is run again for its backward pass, so one holds activations at a time.
             replayed = len(batch.pixels) > 1 and torch.is_grad_enabled()
             output = checkpoint(forward, pixels, use_reentrant=False) if replayed else forward(pixels)

@@ -13,6 +13,7 @@ from ucl_dist.engine.learner import Learner
 from ucl_dist.errors import UserError
 
 USABLE = 0.9  # of a device's memory. Gaps between tensors and the libraries' workspaces take the rest
+HOPELESS = 1.15  # of it. An estimate may be out by that much, so a smaller step is given a try
 SMALLER_EXPERIMENT = "lower stream.batch, views.count or data.size, which changes the experiment"
 
 

@@ -14,10 +14,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
+MOST_READS = 1000
 
 
 class Meter(TorchDispatchMode):
-    """Tensors that are made within `running` have no values, and take no memory."""
+    """Tensors that are made within `running` have no values, and take no memory.
+
+    Code that asks for a value gets 1, or False: that ends a loop that runs while an error is large.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,6 +30,7 @@ class Meter(TorchDispatchMode):
 
     def restart(self) -> None:
         self.peak = self._held
+        self._reads = 0
         self.work = np.zeros(3, np.int64)  # floating-point operations, bytes moved, and operators
 
     @contextmanager
@@ -36,7 +41,10 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is aten._local_scalar_dense.default:
-            return 1
+            self._reads += 1
+            if self._reads > MOST_READS:
+                raise RuntimeError("This may be a loop that waits for a value to change.")
+            return False if args[0].dtype == torch.bool else 1
         if func is aten.batch_norm_update_stats.default:  # which has no shape function
             result = args[0].new_empty(args[0].shape[1]), args[0].new_empty(args[0].shape[1])
         else:

@@ -28,6 +28,7 @@ from ucl_dist.reporting.console import not_in_silence
 T = TypeVar("T")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+MOST_RANKS_IN_BF16 = 8  # a sum in bf16 is out by up to 0.4% over 8 ranks, and 3% over 64
 _hosts: Any = None  # a gloo group, for what goes between hosts and must not wait for a GPU
 
 
@@ -94,8 +95,10 @@ class Ranks:
             except RunError as error:
                 outcome = [True, None, (UserError if isinstance(error, UserError) else RunError)(str(error))]
             dist.broadcast_object_list(outcome, 0, group=_hosts)
-        while not outcome[0]:
-            dist.broadcast_object_list(outcome, 0, group=_hosts)
+        else:
+            with not_in_silence(lambda: f"rank {self.rank} waits for work that rank 0 does alone."):
+                while not outcome[0]:
+                    dist.broadcast_object_list(outcome, 0, group=_hosts)
         _, result, failure = outcome
         if failure is not None:
             raise failure
@@ -130,9 +133,11 @@ class Ranks:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate's to change
             prepared = self.accelerator.prepare_model(model)
-        if isinstance(prepared, DistributedDataParallel) and self.device.type == "cpu":
+        if not isinstance(prepared, DistributedDataParallel):
+            return prepared
+        if self.device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
             prepared.register_comm_hook(None, _mean_in_rank_order)
-        elif isinstance(prepared, DistributedDataParallel) and self.precision == "bf16":
+        elif self.precision == "bf16" and self.size <= MOST_RANKS_IN_BF16:
             prepared.register_comm_hook(None, _mean_in_bf16)
         return prepared
 
@@ -175,7 +180,7 @@ _sum_in_turn.register_fake(lambda tensor, turn: (tensor.new_empty(tensor.shape),
 
 
 def _mean_in_bf16(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Half the bytes. Under bf16, each rank's gradients of weight matrices have been rounded to it already."""
+    """Half the bytes. Under bf16, most of each rank's gradients have been rounded to it already."""
     gradients = bucket.buffer()
     rounded = torch.empty_like(gradients, dtype=torch.bfloat16)
     torch.div(gradients, dist.get_world_size(), out=rounded)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ucl_dist.data.streams import Tick
-from ucl_dist.engine.compiling import compiled
+from ucl_dist.engine.compiling import CompiledBackbone
 from ucl_dist.engine.encoding import Encoding, evaluating
 from ucl_dist.engine.learner import Learner, load_weights, place, seed_torch
 from ucl_dist.engine.optimiser import Optimiser
@@ -63,8 +63,8 @@ class Trainer:
         place(learner.train(), self.ranks.device, self.ranks.dtype)
         self.optimiser = Optimiser(learner.config.optimizer, learner)
         self._scaler = self.ranks.accelerator.scaler
-        strict = learner.config.train.compile == "true"
-        self.compiled = compiled(learner.backbone, strict) if encoding.compiled else None
+        may_fall_back = learner.config.train.compile == "auto" and self.ranks.size == 1
+        self.compiled = CompiledBackbone(learner.backbone, may_fall_back) if encoding.compiled else None
         self._last_gradient: Tensor | None = None
         self._prepared: list[int] = []
         self._model: nn.Module | None = None
@@ -127,10 +127,11 @@ class Trainer:
         terms: dict[str, Tensor] = {}
         # Only the usual shape is compiled: the first batch has nothing to replay, and a last one may be short.
         usual = tick.batch > 0 and len(tick.ids) == self.learner.config.stream.batch
+        call = self.compiled if self.compiled and usual and self.compiled.serves(step.crop_count) else None
 
         def loss() -> Tensor:
             with self.ranks.autocast(False):
-                step.forward(track=True, call=self.compiled if usual else None)
+                step.forward(track=True, call=call)
                 for hook in self.learner.hooks:
                     for name, term in hook.loss(step).items():
                         if f"loss.{name}" in terms or term.ndim:

@@ -14,7 +14,7 @@ from ucl_dist.data.build import resolve_loader
 from ucl_dist.data.manifest import shard_folder
 from ucl_dist.data.outline import Outline, of_data
 from ucl_dist.engine import footprint
-from ucl_dist.engine.dry_run import DryRun
+from ucl_dist.engine.dry_run import DryRun, NeedsValuesError
 from ucl_dist.planning.speeds import Speed, estimated_seconds, workload
 from ucl_dist.reporting.console import progress
 from ucl_dist.runs import experiment
@@ -104,7 +104,10 @@ class Planner:
             return plan
 
         memory = int(hardware.gib * 2**30) if gpu and hardware.gib else None
-        fit = footprint.fit(dry_run, hardware.processes, memory or 2**62)
+        try:
+            fit = footprint.fit(dry_run, hardware.processes, memory or 2**62)
+        except NeedsValuesError:
+            return replace(plan, left_out=("the model's steps",))
         full_steps = crops / fit.cost.crops
         plan = replace(plan, peak_gib=fit.cost.peak / 2**30, micro_batch=fit.micro_batch)
         plan = replace(plan, petaflop=full_steps * hardware.processes * fit.cost.flops / 1e15)
