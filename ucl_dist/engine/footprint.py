@@ -13,6 +13,7 @@ from ucl_dist.engine.learner import Learner
 from ucl_dist.errors import UserError
 
 USABLE = 0.9  # of a device's memory. Gaps between tensors and the libraries' workspaces take the rest
+USABLE_IN_PARTS = 0.6  # recomputation frees tensors of many sizes, and the gaps between them reach a third of its peak
 HOPELESS = 1.15  # of it. An estimate may be out by that much, so a smaller step is given a try
 SMALLER_EXPERIMENT = "lower stream.batch, views.count or data.size, which changes the experiment"
 
@@ -35,7 +36,7 @@ def fit(dry_run: DryRun, ranks: int, memory: int) -> Fit:
         return best
     rows = math.ceil(best.cost.crops / ranks)
     group = math.ceil(best.cost.crops / config.views.count / ranks) * (config.model.bn_views or config.views.count)
-    while best.cost.peak > USABLE * memory and rows > 1:
+    while best.cost.peak > (USABLE_IN_PARTS if best.micro_batch else USABLE) * memory and rows > 1:
         within_group = rows < group
         # Whole groups take turns more cheaply than parts of one, so the halving stops at a group on its way.
         rows = max(math.ceil(rows / 2), group if rows > group else 1)
@@ -44,7 +45,7 @@ def fit(dry_run: DryRun, ranks: int, memory: int) -> Fit:
         if gain > 0:
             best = Fit(rows, cost)
         # Each halving gains at most half of what the last did, so all that are left gain no more than this one.
-        if within_group and cost.peak - gain > (USABLE * memory if cost.peak <= memory else memory):
+        if within_group and (gain < 0.02 * cost.peak or cost.peak - gain > HOPELESS * memory):
             break
     return best
 
