@@ -19,6 +19,7 @@ lint: .venv/.ready-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 docs: .venv/.ready
 	$(BIN)/python tools/config_reference.py > docs/config.md

@@ -4,14 +4,14 @@ import os
 import traceback
 from multiprocessing import get_context
 
-from ucl_dist.processes import open_store, store_environment
+from ucl_dist.runtime.processes import open_store, store_environment
 
 
 def _serve(connection, environment):
     os.environ.update(environment)
     import torch
 
-    from ucl_dist.reporting.console import show_messages
+    from ucl_dist.runtime.console import show_messages
 
     torch.set_num_threads(1)
     show_messages(False)

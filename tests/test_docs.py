@@ -11,8 +11,8 @@ from tests.images import write_image
 from tests.tiny import CHECKOUT
 from ucl_dist.cli import main, parse
 from ucl_dist.config.schema import Data
-from ucl_dist.data.build import resolve_loader
-from ucl_dist.sweeps import expand
+from ucl_dist.data.shards.build import resolve_loader
+from ucl_dist.experiments.sweeps import expand
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
@@ -31,6 +31,8 @@ def test_a_pages_commands_work(page, without_reports):
     python = "\n".join(blocks(page, "python"))
     Path("mine.py").write_text(python)
     write_image(Path("preview.png"), 0)
+    for i in range(10):
+        write_image(Path("pets", f"{'cd'[i % 2]}_{i}.png"), i)
     for words in commands(page, "sh"):
         assert main(words) == (2 if words[0] == "build" and resolve_loader(Data()) == "direct" else 0), words
     runpy.run_path("mine.py")

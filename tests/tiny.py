@@ -12,17 +12,23 @@ import numpy as np
 import torch
 
 import ucl_dist
-from ucl_dist import training
-from ucl_dist.assembly import Assembly
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.runs import Run
+from ucl_dist.experiments.runs import Run
+from ucl_dist.workflows import training
+from ucl_dist.workflows.assembly import Assembly
 
 CHECKOUT = Path(ucl_dist.__file__).parent.parent
 # A network this narrow doubles a rounding error with every step at the papers' rates, so comparisons go slowly.
 PRECISE = ("train.precision=fp64", "optimizer.lr=3e-6")
+RESNET = ["model.stem=cifar", "model.width=2"]
 KEYS = [
-    *("data.tasks=3", "data.size=16", "data.loader=direct", "stream.batch=5", "model.stem=cifar", "model.width=2"),
+    *(
+        "data.tasks=3",
+        "data.size=16",
+        "data.loader=direct",
+        "stream.batch=5",
+    ),
     *("eval.k=3", "eval.bank_per_class=null", "eval.test_per_class=null", "train.device=cpu"),
 ]
 
@@ -39,7 +45,8 @@ class Tiny:
             presets.insert(0, "folder_seq")
         places = [f"data.root={self.root}", f"data.shards={self.folder / 'shards'}"]
         places += [f"run_dir={self.folder / name}"] if name else []
-        return [*presets, "debug"], [*KEYS, *places, *keys]
+        network = [] if any(key.startswith("model.backbone=") for key in keys) else RESNET
+        return [*presets, "debug"], [*KEYS, *network, *places, *keys]
 
     def config(self, *words, name="run"):
         presets, keys = self.words(*words, name=name)
@@ -69,22 +76,22 @@ def _train(tiny, words, name):
 
 class Stepper:
     def __init__(self, trainer, stream, samples):
-        self.trainer, self.stream, self.samples, self.ticks = trainer, stream, samples, 0
+        self.trainer, self.stream, self.samples, self.iterations = trainer, stream, samples, 0
         self.learner, self.memory, self.outcomes, self.steps = trainer.learner, trainer.memory, [], []
         # The last hook sees each step when all the others have planned it.
         last = self.learner.hooks[-1]
         plan = last.plan
         last.plan = lambda step: (plan(step), self.steps.append(step))
 
-    def run(self, ticks=1):
-        for _ in range(ticks):
-            tick = self.stream.at(self.ticks)
-            self.trainer.step(tick, tick.ids, self.outcomes.append)
-            self.ticks += 1
+    def run(self, iterations=1):
+        for _ in range(iterations):
+            iteration = self.stream.at(self.iterations)
+            self.trainer.step(iteration, iteration.ids, self.outcomes.append)
+            self.iterations += 1
         return self.steps[-1]
 
     def finish_task(self):
-        return self.run(next(end for end in self.stream.ends if end > self.ticks) - self.ticks)
+        return self.run(next(end for end in self.stream.ends if end > self.iterations) - self.iterations)
 
 
 def final_state(run):

@@ -32,7 +32,8 @@ def measure(options: argparse.Namespace, work: Path, results: dict[str, Any]) ->
     from benchmarks.workloads import WORKLOADS, lay_out_images
 
     skipped = {"paper_step", "memory", "start"} if GPU else {"paper_step", "cifar10"}
-    parts, named = options.only or set(PARTS) - skipped, {workload.name: workload for workload in WORKLOADS}
+    parts = options.only or set(PARTS) - skipped
+    named = {workload.name: workload for workload in WORKLOADS}
 
     def step_seconds(name: str) -> float | None:
         measured = results.get("steps", {}).get(name)
@@ -75,8 +76,8 @@ def main() -> None:
 
     from benchmarks.targets import targets
     from benchmarks.timing import GPU
-    from ucl_dist.data.build import cores
-    from ucl_dist.reporting.console import show_messages
+    from ucl_dist.runtime.console import show_messages
+    from ucl_dist.runtime.processes import cores
 
     show_messages(False)
     device = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU"

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.test_cli import failing_plugin, wait_until
-from tests.tiny import CHECKOUT, Tiny, assert_same_run, environment
+from tests.cli.test_commands import failing_plugin, wait_until
+from tests.tiny import CHECKOUT, PRECISE, Tiny, assert_same_run, environment
 from ucl_dist.cli import main
-from ucl_dist.runs import Run, find_runs
+from ucl_dist.experiments.runs import Run, find_runs
 
 pytestmark = pytest.mark.xdist_group("slurm")
 CPU_JOB = ("--gpus-per-node", "0", "--cpus-per-task", "1")
@@ -73,20 +73,12 @@ def submitted(output):
     return re.findall(r"Submitted job (\S+)", output)
 
 
-def test_four_nodes_build_their_shards_and_agree_with_one_process(cluster, real, without_reports):
-    words = [
-        "--config",
-        "imagenet100_seq",
-        "--config",
-        "debug",
-        f"data.root={real('imagenet100')}",
-        "train.precision=fp64",
-    ]
-    words += ["stream.per_task=8", "stream.repeats=1"]
+def test_four_nodes_build_their_shards_and_agree_with_one_process(cluster, tiny, without_reports):
+    words = tiny.arguments("data.loader=auto", *PRECISE, "stream.repeats=1", name=None)
     output = cluster.launch("--nodes", 4, *CPU_JOB, "--wait", *words)
     build, job = submitted(output)
     assert f"To cancel: scancel {job}" in output
-    assert "After task 9" in output
+    assert "After task 2" in output
     assert re.search(
         r"Building shards|Checking images", next(Path("runs/slurm").glob(f"*/{build}_0_log.out")).read_text()
     )
@@ -129,7 +121,7 @@ def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_e
     [job] = submitted(cluster.ucl_dist("submit", *line))
     assert f"Already in the queue as job {job}" in cluster.launch(*line)
     plugin = Path("failing.py").read_text()
-    for edited in ("failing.py", "ucl_dist/training.py"):
+    for edited in ("failing.py", "ucl_dist/workflows/training.py"):
         Path(edited).write_text("raise SystemExit('edited after submitting')")
 
     def train_on(starts):

@@ -12,7 +12,7 @@ from tests.tiny import environment
 from ucl_dist.cluster import tasks
 from ucl_dist.config.schema import Train
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.errors import RunError
+from ucl_dist.runtime.errors import RunError
 
 TASK = """
 import pathlib, torch, torch.distributed as dist
@@ -44,14 +44,14 @@ def test_a_rank_says_whom_it_waits_for_and_gives_up(monkeypatch, capsys, rank, r
     monkeypatch.setenv("RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", "3")
     monkeypatch.setattr(tasks, "START_SECONDS", 1)
-    monkeypatch.setattr("ucl_dist.reporting.console.SILENT_SECONDS", 0.2)
+    monkeypatch.setattr("ucl_dist.runtime.console.SILENT_SECONDS", 0.2)
     with pytest.raises(RunError, match=f"Gave up.*{reason}"):
         tasks.meet(Path())
     assert reason in capsys.readouterr().err
 
 
 def long_work():
-    return Ranks(Train(device="cpu", timeout_minutes=0.1)).once(lambda: time.sleep(8) or "done")
+    return Ranks(Train(device="cpu", timeout_minutes=0.1)).on_main(lambda: time.sleep(8) or "done")
 
 
 def test_ranks_wait_beyond_their_timeout_for_a_main_rank_that_is_busy():

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ucl_dist.config import load_config
 from ucl_dist.data.streams import Stream
-from ucl_dist.errors import UserError
+from ucl_dist.experiments.loading import load_config
+from ucl_dist.runtime.errors import UserError
 
 
 def stream(preset, sizes, *keys):
@@ -33,7 +33,7 @@ def stream(preset, sizes, *keys):
 def test_task_sizes_are_those_of_the_supplements_tables(preset, available, expected):
     made, task_of = stream(preset, available)
     assert Counter(np.bincount(task_of[made.first_pass()]).tolist()) == expected
-    assert made.ticks == 3 * sum(size * count for size, count in expected.items()) // 100
+    assert made.iterations == 3 * sum(size * count for size, count in expected.items()) // 100
 
 
 @given(
@@ -46,10 +46,12 @@ def test_online_each_image_arrives_once_and_rows_follow_nominal_ends(sizes, batc
     made, _ = stream(
         "cifar10_seq", sizes, f"stream.batch={batch}", f"stream.repeats={repeats}", f"stream.order={order}"
     )
-    ticks = [made.at(tick) for tick in range(made.ticks)]
-    batches = [tick.ids for tick in ticks if tick.repeat == 0]
+    iterations = [made.at(iteration) for iteration in range(made.iterations)]
+    batches = [iteration.ids for iteration in iterations if iteration.repeat == 0]
     assert sorted(np.concatenate(batches)) == list(range(sum(sizes)))
-    assert [tick.ids.tolist() for tick in ticks] == [ids.tolist() for ids in batches for _ in range(repeats)]
+    assert [iteration.ids.tolist() for iteration in iterations] == [
+        ids.tolist() for ids in batches for _ in range(repeats)
+    ]
     assert all(len(ids) == batch for ids in batches[:-1])
     assert 2 <= len(batches[-1]) <= batch + 1
     seen = np.cumsum([0, *map(len, batches)])
@@ -60,10 +62,10 @@ def test_online_each_image_arrives_once_and_rows_follow_nominal_ends(sizes, batc
 @given(st.lists(st.integers(2, 20), min_size=1, max_size=4), st.integers(2, 8), st.integers(1, 3))
 def test_offline_each_image_is_seen_once_an_epoch_within_its_task(sizes, batch, epochs):
     made, task_of = stream("cifar10_split", sizes, f"stream.batch={batch}", f"stream.epochs={epochs}")
-    ticks = [made.at(tick) for tick in range(made.ticks)]
-    assert set(np.bincount(np.concatenate([tick.ids for tick in ticks]))) == {epochs}
-    assert all(set(task_of[tick.ids]) == {tick.task} for tick in ticks)
-    assert made.ends == np.cumsum(np.bincount([tick.task for tick in ticks])).tolist()
+    iterations = [made.at(iteration) for iteration in range(made.iterations)]
+    assert set(np.bincount(np.concatenate([iteration.ids for iteration in iterations]))) == {epochs}
+    assert all(set(task_of[iteration.ids]) == {iteration.task} for iteration in iterations)
+    assert made.ends == np.cumsum(np.bincount([iteration.task for iteration in iterations])).tolist()
 
 
 def test_blur_mixes_a_quarter_on_each_side_and_fades():
@@ -76,8 +78,8 @@ def test_blur_mixes_a_quarter_on_each_side_and_fades():
 
 def test_order_is_a_function_of_the_seed_and_the_position():
     one, again, other = (stream("cifar10_split", [500, 500], f"seed={seed}")[0] for seed in (1, 1, 2))
-    backwards = [again.at(tick).ids.tolist() for tick in reversed(range(12))]
-    assert [one.at(tick).ids.tolist() for tick in range(12)] == backwards[::-1]
+    backwards = [again.at(iteration).ids.tolist() for iteration in reversed(range(12))]
+    assert [one.at(iteration).ids.tolist() for iteration in range(12)] == backwards[::-1]
     assert one.at(0).ids.tolist() not in (other.at(0).ids.tolist(), one.at(4).ids.tolist())
 
 

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -5,12 +6,26 @@ import pytest
 import torch
 
 from tests.tiny import PRECISE, assert_same_run
-from ucl_dist.config import load_config
 from ucl_dist.engine import compiling
 from ucl_dist.engine.footprint import bytes_per_crop, crops_per_arrival
 from ucl_dist.engine.learner import Learner
-from ucl_dist.errors import UserError
-from ucl_dist.registry import Registry
+from ucl_dist.experiments.loading import load_config
+from ucl_dist.experiments.registry import Registry
+from ucl_dist.runtime.errors import UserError
+
+FORKED = """
+from torch import nn
+
+class Forked(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.left, self.right = (nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)) for _ in range(2))
+
+    def forward(self, crops):
+        return (self.left(crops).relu() * self.right(crops)).mean((2, 3))
+
+BACKBONES = {"forked": Forked}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +36,8 @@ def afresh():
     compiling._obstacle.cache_clear()
 
 
-def traced(tiny, words):
-    """The run, and its graphs after the one that tries the compiler."""
+def traced(tiny, words, views=True):
+    """The run, and its graphs after the one that tries the compiler. Those of the `views` take long to trace."""
     torch.compiler.reset()
     compiling._obstacle.cache_clear()
     graphs = []
@@ -31,7 +46,8 @@ def traced(tiny, words):
         graphs.append(graph.print_readable(False))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    with torch.compiler.set_stance(force_backend=backend):
+    eager_views = nullcontext() if views else patch("ucl_dist.data.views.fused._compiled", lambda function: function)
+    with torch.compiler.set_stance(force_backend=backend), eager_views:
         return tiny.train(*words, "train.compile=true", name="compiled"), graphs[1:]
 
 
@@ -44,17 +60,19 @@ def test_one_graph_of_the_backbone_and_two_of_the_views_serve_all_steps_and_task
 
 @pytest.mark.xdist_group("pool")
 def test_on_several_ranks_the_backbone_is_still_one_graph_and_normalises_across_them(tiny, pool):
-    words = ["model.bn_views=2", *PRECISE]
-    for run, graphs in pool(3).run(traced, tiny, words):  # noqa: B007
+    # Two branches with layers of one width: nothing but their order tells the branches' collectives apart.
+    (tiny.folder / "forked.py").write_text(FORKED)
+    words = [f"plugins=[{tiny.folder / 'forked.py'}]", "model.backbone=forked", "model.bn_views=2", *PRECISE]
+    for run, graphs in pool(3).run(traced, tiny, words, False):  # noqa: B007
         [backbone] = [graph for graph in graphs if "conv2d" in graph]
-        assert backbone.count("ucl_dist.sum_in_turn") == 2 * 12  # each layer's, forward and backward
+        assert backbone.count("ucl_dist.sum_in_turn") == 2 * 2  # each layer's, forward and backward
     assert_same_run(run, tiny.train(*words), exact=False)
 
 
 @pytest.mark.xdist_group("pool")
 def test_a_step_that_leaves_a_rank_without_rows_is_eager_on_all(tiny, pool):
-    words = ["folder_split", "supervised", "stream.batch=2", "stream.epochs=1", "stream.per_task=4", "views.jitter=0"]
-    for _, graphs in pool(3).run(traced, tiny, words):
+    words = ["folder_split", "supervised", "stream.batch=2", "stream.epochs=1", "stream.per_task=4"]
+    for _, graphs in pool(3).run(traced, tiny, words, False):
         assert not [graph for graph in graphs if "conv2d" in graph]
 
 
@@ -76,8 +94,8 @@ def on_gpus(size):
 )
 def test_auto_compiles_where_each_rank_has_much_work(presets, images, ranks, expected):
     config = load_config(presets)
-    crops = images * config.stream.repeats * crops_per_arrival(config)
-    activations = crops * bytes_per_crop(Learner(config, Registry(), classes=2, tasks=1), 2)
+    learner = Learner(config, Registry(), classes=2, tasks=1)
+    activations = images * config.stream.repeats * crops_per_arrival(learner) * bytes_per_crop(learner, 2)
     with patch.object(compiling, "_obstacle", return_value=None):
         assert compiling.compiles("auto", on_gpus(ranks), activations) == expected
 

@@ -8,7 +8,7 @@ import pytest
 from tests.tiny import rehearsed
 from ucl_dist.config.schema import Train
 from ucl_dist.engine import devices
-from ucl_dist.errors import UserError
+from ucl_dist.runtime.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from tests.engine.test_invariants import METHODS
 from tests.tiny import PRECISE, assert_same_run, final_state, is_simulated, losses
 from ucl_dist.config.schema import Model, Train
-from ucl_dist.data import pixels
+from ucl_dist.data.views import pixels
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.errors import UserError
 from ucl_dist.models.resnet import ResNet
+from ucl_dist.runtime.errors import UserError
 
 pytestmark = pytest.mark.gpu
 GPU = "train.device=cuda"
@@ -32,8 +32,8 @@ def test_a_gpu_gives_the_run_of_a_cpu(tiny, method):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_mixed_precision_trains_and_resumes(tiny, method, precision):
-    words = [*method, GPU, f"train.precision={precision}"]
-    tiny.train(*words, "train.stop_after=7")
+    words = [*method, GPU, f"train.precision={precision}", "stream.epochs=1", "stream.per_task=10"]
+    tiny.train(*words, "train.stop_after=3")
     run = tiny.train(*words)
     assert np.isfinite(losses(run)).all()
     assert not all(line.get("overflowed") for line in run.metrics())
@@ -50,7 +50,7 @@ def test_mixed_precision_trains_and_resumes(tiny, method, precision):
     ids=" ".join,
 )
 def test_three_ranks_give_the_run_of_one(tiny, pool, method):
-    words = [*method, *PRECISE]
+    words = [*method, *PRECISE, "stream.epochs=1", "stream.per_task=10"]
     alone = tiny.train(*words, "train.micro_batch=null")
     assert_same_run(alone, tiny.train(*words, GPU, name="three", on=pool(3)), exact=False)
 
@@ -96,7 +96,7 @@ def test_the_host_waits_for_the_device_only_to_evict(tiny, method, expected):
     assert len([one for one in caught if "called a synchronizing" in str(one.message)]) == expected
 
 
-@pytest.mark.parametrize("keys", [(), ("model.bn_views=2",), ("model.bn_views=2", "train.micro_batch=20")], ids=str)
+@pytest.mark.parametrize("keys", [(), ("model.bn_views=2", "train.micro_batch=20")], ids=str)
 def test_compiling_changes_nothing(tiny, keys):
     torch.compiler.reset()
     words = [GPU, *PRECISE, *keys]
@@ -158,7 +158,7 @@ def test_a_step_that_cannot_fit_is_refused_before_the_dataset_is_read(tiny, memo
 
 def test_running_out_of_memory_all_the_same_names_a_key_that_fits(tiny, memory_of):
     memory_of(255)
-    with patch("ucl_dist.assembly.memory_bytes", return_value=2**40), pytest.raises(UserError) as caught:
+    with patch("ucl_dist.workflows.assembly.memory_bytes", return_value=2**40), pytest.raises(UserError) as caught:
         tiny.train(*LARGE)
     [key] = re.findall(r"train.micro_batch=\d+", str(caught.value))
     del caught

@@ -5,7 +5,7 @@ import pytest
 
 from tests.tiny import PRECISE, assert_same_run, final_state, losses
 from ucl_dist.config.presets import PRESETS, kind
-from ucl_dist.registry import OBJECTIVES, STRATEGIES
+from ucl_dist.experiments.registry import Registry
 
 ONLINE = ("mcc", "mcc_loo", "emp_ssl", "minred", "scale")
 METHODS = [
@@ -21,8 +21,8 @@ METHODS = [
 
 def test_the_methods_here_cover_the_registries(tiny):
     configs = [tiny.config(*method) for method in METHODS]
-    assert {config.objective.name for config in configs} == OBJECTIVES.keys()
-    assert {name for config in configs for name in config.strategies} == STRATEGIES.keys()
+    assert {config.objective.name for config in configs} == Registry().objectives.keys()
+    assert {name for config in configs for name in config.strategies} == Registry().strategies.keys()
 
 
 @pytest.mark.xdist_group("pool")
@@ -137,6 +137,6 @@ def test_labels_do_not_reach_training(tiny):
 
 def test_online_methods_are_told_no_task(tiny):
     with tiny.trainer("scale") as run:
-        run.run(run.stream.ticks)
+        run.run(run.stream.iterations)
         assert {step.task for step in run.steps} == {None}
         assert set(run.memory.tasks) == {-1}

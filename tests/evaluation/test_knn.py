@@ -12,7 +12,7 @@ import ucl_dist
 from tests.images import write_image
 from tests.tiny import Tiny
 from ucl_dist.config.schema import Train
-from ucl_dist.data.folders import class_images
+from ucl_dist.data.sources.folders import class_images
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn, metrics
 from ucl_dist.evaluation.protocols import effective_rank, score
@@ -94,7 +94,7 @@ def test_a_runs_matrices_are_those_of_scikit_learn_on_its_saved_encoders(tiny):
 def test_results_carry_their_protocol_and_the_untrained_score(tiny):
     results = tiny.train().results()
     assert {key: results[key] for key in ("format", "steps", "crops", "world_size", "loader")} == {
-        "format": 1,
+        "format": 2,
         "steps": 18,
         "crops": 2 * 4 * (42 + 40),
         "world_size": 1,

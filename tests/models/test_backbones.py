@@ -6,13 +6,13 @@ import torchvision
 from torch import nn
 
 from tests.tiny import CHECKOUT, PRECISE, assert_same_run, losses
-from ucl_dist.config import load_config
 from ucl_dist.config.schema import Model
 from ucl_dist.engine.learner import Learner
-from ucl_dist.errors import UserError
-from ucl_dist.models.backbones import factory, feature_width
+from ucl_dist.experiments.loading import load_config
+from ucl_dist.experiments.registry import Registry
+from ucl_dist.models.backbones import feature_width
 from ucl_dist.models.resnet import ResNet
-from ucl_dist.registry import Registry
+from ucl_dist.runtime.errors import UserError
 
 
 @pytest.mark.parametrize("stem", ["imagenet", "cifar"])
@@ -45,7 +45,7 @@ def test_all_methods_start_from_one_backbone(tiny):
 @pytest.mark.filterwarnings("ignore:The default weight initialization")
 def test_torchvisions_networks_lose_their_heads_and_their_randomness(name, width):
     spec = Model(backbone=f"torchvision/{name}")
-    assert feature_width(factory(spec.backbone, {})(spec), name, 32) == width
+    assert feature_width(Registry().backbone(spec).build(spec), name, 32) == width
 
 
 @pytest.mark.xdist_group("pool")
@@ -104,7 +104,7 @@ def test_an_edited_plug_in_is_another_experiment(tiny, plugin):
     words = ["folder_split", f"plugins=[{plugin}]", "strategies.pfr={}", "train.stop_after=1"]
     tiny.train(*words)
     plugin.write_text(plugin.read_text().replace("256", "128"))
-    with pytest.raises(UserError, match="plug-in source"):
+    with pytest.raises(UserError, match="its source was edited"):
         tiny.train(*words)
 
 

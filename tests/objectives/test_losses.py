@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from ucl_dist.config import load_config
+from ucl_dist.experiments.loading import load_config
+from ucl_dist.experiments.registry import Registry
 from ucl_dist.objectives import scale
 from ucl_dist.objectives.mcc import multi_crop_contrast
 from ucl_dist.objectives.multi_crop import total_coding_rate
-from ucl_dist.registry import OBJECTIVES
 
 # fmt: off
 GOLDEN = torch.tensor([
@@ -35,7 +35,7 @@ def lightly():
 def objective(name, dim=5):
     config = load_config(["cifar10_split", name, "debug"], [f"model.projector_dim={dim}"])
     learner = SimpleNamespace(config=config, width=dim, classes=dim, backbone=nn.Linear(1, 1))
-    return OBJECTIVES[name](config.objective, learner).double()
+    return Registry().objectives[name](config.objective, learner).double()
 
 
 def terms(name_or_objective, z, **step):

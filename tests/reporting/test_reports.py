@@ -14,12 +14,12 @@ from PIL import Image
 from tests.images import write_classes
 from tests.tiny import Tiny, losses
 from ucl_dist.cli import main
-from ucl_dist.config import load_config
+from ucl_dist.experiments.identity import experiment, scoring_keys
+from ucl_dist.experiments.loading import load_config
 from ucl_dist.reporting.comparison import Group
 from ucl_dist.reporting.page import write_report
 from ucl_dist.reporting.published import CHENG, SPLITS, published_for
 from ucl_dist.reporting.tables import FORMATS
-from ucl_dist.runs import experiment
 
 
 def report(capsys, *words):
@@ -51,7 +51,8 @@ def test_the_page_is_whole_offline_and_names_stay_text(tmp_path):
     knn = run.results()["knn"]["all_classes"]
     assert f"<td>all_classes</td><td>{knn['accuracy']:.2f}</td><td>{knn['untrained']:.2f}</td>" in page
     assert all(
-        text in page for text in ("k=3", run.identity()["data fingerprint"], "torch 2.", "CPU", "&lt;img src=x&gt;")
+        text in page
+        for text in ("k=3", run.results()["scoring"]["data fingerprint"], "torch 2.", "CPU", "&lt;img src=x&gt;")
     )
     memory = ElementTree.fromstring(base64.b64decode(re.findall(r"base64,(.*?)\"", page)[5]))
     assert set(names) <= set(memory.itertext())
@@ -117,7 +118,8 @@ def test_names_stay_text_in_every_format():
 
 
 def published(presets, keys=(), stream=50_000, test=10_000, protocol="within_task", class_list=False):
-    identity = {**experiment(load_config(presets, keys)), "train.precision": "bf16", "data fingerprint": "x"}
+    config = load_config(presets, keys)
+    identity = {**experiment(config), **scoring_keys(config), "train.precision": "bf16", "data fingerprint": "x"}
     return published_for(identity, {"class_list": class_list, "images": {"stream": [stream], "test": test}}, protocol)
 
 

@@ -1,34 +1,83 @@
-"""Writes the archive for today's formats, from generated images: `python -m tests.stored.make NAME`."""
+"""Writes an archive of runs in today's formats, from generated images: `python -m tests.stored.make NAME`.
+
+It holds a stopped run of every method, with the losses that it goes on to, and a few finished ones.
+"""
 
 import contextlib
+import json
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
-import yaml
-
 from tests.images import write_classes
-from tests.tiny import PRECISE, Tiny
+from ucl_dist.cli import main
 
-WORDS = ("folder_split", "lump", "atd", "data.loader=ffcv", *PRECISE, "stream.epochs=1")
-SMALLEST = ("model.width=1", "model.projector_hidden=4", "model.projector_dim=4", "model.predictor_hidden=2")
+SMALLEST = """
+stream: {batch: 5, per_task: 10, epochs: 1}
+data: {root: images, size: 8, tasks: 3, loader: direct}
+model: {stem: cifar, width: 1}
+optimizer: {lr: 3e-6}
+train: {precision: fp64, device: cpu}
+"""
+NARROW = "model.projector_hidden=3 model.projector_dim=3"
+PLUGIN = """from ucl_dist.strategies.strategy import Strategy
+
+class Mine(Strategy):
+    def loss(self, step):
+        return {"mine": step.features["main"].square().mean()}
+
+STRATEGIES = {"mine": Mine}
+"""
+OFFLINE = "barlow simclr byol vicreg multitask pnn lump replay der agem si cassle atd"
+COMMANDS = [
+    *(
+        f"-c folder_seq -c {name} memory.capacity=8 {NARROW}"
+        for name in ("mcc", "mcc_loo", "emp_ssl", "minred", "scale")
+    ),
+    *(f"-c folder_split -c {name} {NARROW}" for name in OFFLINE.split()),
+    f"-c folder_split -c lump -c agem {NARROW}",
+    "-c folder_split -c supervised -c gss memory.capacity=4",
+    f"-c folder_split data.per_class=6 data.validation=0.2 {NARROW}",
+    f"-c folder_split plugins=[mine.py] strategies.mine={{}} {NARROW}",
+]
+FINISHED = ("pnn", "data.per_class")
+
+
+def arguments(command):
+    return ["train", "-c", "debug", *command.split(), "-c", "smallest.yaml"]
 
 
 def anonymous(member):
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return None if member.name.endswith("lock") else member
+    return None if member.name.endswith(("lock", ".html")) else member
+
+
+def write_runs():
+    write_classes(Path("images"))
+    Path("smallest.yaml").write_text(SMALLEST)
+    Path("mine.py").write_text(PLUGIN)
+    expected = {}
+    for command in COMMANDS:
+        earlier = set(Path("runs").glob("*"))
+        assert main([*arguments(command), "train.stop_after=3"]) == 0
+        [stopped] = set(Path("runs").glob("*")) - earlier
+        home = "finished" if any(word in command for word in FINISHED) else "unbroken"
+        assert main([*arguments(command), f"run_dir={home}/{stopped.name}"]) == 0
+        lines = Path(home, stopped.name, "metrics.jsonl").read_text().splitlines()
+        knn = json.loads(Path(home, stopped.name, "results.json").read_text())["knn"]
+        expected[command] = {"run": stopped.name, "losses": [json.loads(line)["loss"] for line in lines], "knn": knn}
+    Path("expected.json").write_text(json.dumps(expected))
+    for folder in Path().glob("*/*/checkpoints"):
+        for older in sorted(folder.iterdir())[:-1]:
+            older.unlink()
+    for config in Path().glob("*/*/config.yaml"):
+        config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
 
 
 if __name__ == "__main__":
     target = Path(__file__).absolute().with_name(f"{sys.argv[1]}.tar.xz")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), tarfile.open(target, "w:xz") as archive:
-        tiny = Tiny(write_classes(Path(folder, "images")), Path(folder))
-        for run in (
-            tiny.train(*WORDS, *SMALLEST, name="finished"),
-            tiny.train(*WORDS, *SMALLEST, "train.stop_after=4", name="stopped"),
-        ):
-            config = run.path / "config.yaml"
-            config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text().replace(f"{folder}/", ""))))
-        for name in ("shards", "finished", "stopped"):
+        write_runs()
+        for name in ("images", "smallest.yaml", "mine.py", "expected.json", "runs", "finished"):
             archive.add(name, filter=anonymous)

@@ -1,3 +1,5 @@
+import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -6,9 +8,10 @@ import pytest
 
 import ucl_dist
 from tests.tiny import losses
-from ucl_dist.errors import UserError
-from ucl_dist.registry import OBJECTIVES, STRATEGIES
+from ucl_dist.experiments.registry import Registry
+from ucl_dist.runtime.errors import UserError
 
+OBJECTIVES, STRATEGIES = Registry().objectives, Registry().strategies
 REFUSED = {
     ("supervised", "lump"): "no one label",
     ("supervised", "cassle"): "self-supervised projector",
@@ -68,7 +71,7 @@ def test_any_memory_policy_goes_with_any_objective(tiny, objective, policy):
         (["folder_split", "pnn", "si"], "one backbone"),
         (["folder_split", "pnn", "der"], "another column"),
         (["folder_split", "gss", "replay"], "replays already"),
-        (["minred", "lump"], "memory_only"),
+        (["minred", "lump"], "on the memory only"),
         (["folder_split", "lump", "memory.policy=none"], "needs a memory"),
         (["folder_split", "memory.policy=fifo"], "no strategy uses"),
         (["memory.policy=per_task"], "task boundaries"),
@@ -90,10 +93,25 @@ def test_the_order_of_strategies_on_the_command_line_does_not_matter(tiny):
     assert list(one.strategies) == list(other.strategies) == ["lump", "atd"]
 
 
-def test_methods_never_see_ranks_and_the_loop_names_no_method():
-    package = Path(ucl_dist.__file__).parent
-    for path in [*package.glob("objectives/*.py"), *package.glob("strategies/*.py")]:
+PACKAGE = Path(ucl_dist.__file__).parent
+
+
+def test_methods_never_see_ranks():
+    for path in (
+        path for folder in ("objectives", "strategies", "policies") for path in PACKAGE.glob(f"{folder}/*.py")
+    ):
         assert not re.search(r"torch\.distributed|accelerat|world_size|\branks?\b", path.read_text()), path
-    names = "|".join({*OBJECTIVES, *STRATEGIES} - {"scale", "supervised", "replay"})
-    for name in ("loop", "trainer", "step", "encoding"):
-        assert not re.search(rf"\b({names})\b", (package / "engine" / f"{name}.py").read_text(), re.I), name
+
+
+def test_no_file_outside_a_method_names_it():
+    """But for those that record history: what the papers published, and what earlier formats held."""
+    registry = Registry()
+    parts = {**registry.objectives, **registry.strategies, **registry.policies}
+    for path in set(PACKAGE.rglob("*.py")) - {
+        PACKAGE / "experiments/migrations.py",
+        PACKAGE / "reporting/published.py",
+    }:
+        strings = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+        named = {name for name in strings & parts.keys() if inspect.getfile(parts[name]) != str(path)}
+        # These are also the loss scale, and the purpose under which replayed images are augmented.
+        assert named <= {"scale"} | ({"replay"} if path.parent.name == "strategies" else set()), path

@@ -278,7 +278,7 @@ def test_a_full_gss_memory_admits_only_images_whose_gradients_point_elsewhere(
 
         monkeypatch.setattr(GSS, "_direction", staticmethod(direction))
         run.finish_task()
-        assert run.memory.columns["gss"].tolist() == [0.1] * 5 + [2.0] * 5
+        assert run.memory.fields["gss"].tolist() == [0.1] * 5 + [2.0] * 5
         step = run.run()
         assert len(step.crops["main"].ids) == 10
         assert len(run.memory) == 10
@@ -288,6 +288,6 @@ def test_a_full_gss_memory_admits_only_images_whose_gradients_point_elsewhere(
 def test_gss_scores_by_real_gradients(tiny):
     with tiny.trainer(*OFFLINE, "supervised", "gss") as run:
         run.run(3)
-        scores = run.memory.columns["gss"][5:]
+        scores = run.memory.fields["gss"][5:]
         assert len(scores.unique()) == 2
         assert ((scores > 0) & (scores <= 2)).all()

@@ -15,12 +15,12 @@ import torch
 from benchmarks.looping import looping
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS
-from ucl_dist.config import load_config
 from ucl_dist.config.schema import Train
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn
-from ucl_dist.reporting.console import show_messages
-from ucl_dist.strategies.policies import most_redundant
+from ucl_dist.experiments.loading import load_config
+from ucl_dist.policies.similarity import most_redundant
+from ucl_dist.runtime.console import show_messages
 
 T = TypeVar("T")
 
@@ -65,7 +65,8 @@ def large_eviction_gib() -> float:
 
 def large_bank_gib() -> float:
     """What 1,024 queries add to a bank of 1.28 million x 512."""
-    ranks, bank = Ranks(Train(device="cpu")), knn.Bank(torch.randn(1_281_167, 512), np.arange(1_281_167))
+    ranks = Ranks(Train(device="cpu"))
+    bank = knn.Bank(torch.randn(1_281_167, 512), np.arange(1_281_167))
     before = peak_gib()
     knn.predict(
         knn.unit_(torch.randn(1024, 512)),
@@ -80,13 +81,16 @@ def large_bank_gib() -> float:
 
 def over_fifty_tasks(work: Path) -> dict[str, float]:
     """Growth from the 10th task to the 50th."""
-    root, files = work / "fifty", sorted((work / "files" / "32").iterdir())
+    root = work / "fifty"
+    files = sorted((work / "files" / "32").iterdir())
     for i in range(50 * 20):
-        (root / str(i % 50)).mkdir(parents=True, exist_ok=True)
-        (root / str(i % 50) / f"{i}.png").symlink_to(files[i % len(files)])
+        link = root / ("train" if i < 50 * 16 else "test") / str(i % 50) / f"{i}.png"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(files[i % len(files)])
     keys = [f"data.root={root}", f"data.shards={work / 'shards-fifty'}", "train.device=cpu", "data.workers=2"]
-    config = load_config(["folder_split", "lump", "cassle", "debug"], [*keys, "data.keep_copies=true"])
-    process, usage = psutil.Process(), []
+    config = load_config(["folder_split", "lump", "cassle", "debug"], keys)
+    process = psutil.Process()
+    usage = []
 
     def note(_: object) -> None:
         usage.append((process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()))

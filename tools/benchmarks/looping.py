@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from ucl_dist.assembly import Assembly
 from ucl_dist.config import Config
-from ucl_dist.data import pixels
-from ucl_dist.engine.loop import Listener, Loop
+from ucl_dist.data.views import pixels
+from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.runs import Run
+from ucl_dist.experiments.runs import Run
+from ucl_dist.workflows.assembly import Assembly
+from ucl_dist.workflows.loop import Listener, Loop
 
 
 @contextmanager
@@ -20,7 +21,10 @@ def looping(
     config: Config, ranks: Ranks | None = None, on_score: Listener = lambda _: None
 ) -> Iterator[tuple[Loop, list[dict[str, Any]]]]:
     """The loop, and the lines that it logs."""
-    assembly, lines = Assembly(config, ranks or Ranks(config.train)), list[dict[str, Any]]()
+    assembly = Assembly(config, ranks or Ranks(config.train))
+    lines = list[dict[str, Any]]()
+    if assembly.ranks.device.type == "cpu":
+        keep_freed_memory(config.train.micro_batch is None)  # as the command line does
     # These few images would fit on the device, and CORe50's or ImageNet's would not.
     resident = 0 if config.data.size >= 128 else pixels.RESIDENT_BYTES
     with (
@@ -28,4 +32,4 @@ def looping(
         assembly.trainer() as trainer,
         tempfile.TemporaryDirectory() as folder,
     ):
-        yield Loop(trainer, assembly.stream, assembly.samples, Run(Path(folder)), lines.append, on_score), lines
+        yield Loop(trainer, assembly.stream, assembly.samples, Run(Path(folder)), {}, lines.append, on_score), lines

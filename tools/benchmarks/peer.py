@@ -16,10 +16,10 @@ from torchvision import transforms
 from benchmarks.timing import DEVICE, GPU, seconds
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Views
-from ucl_dist.data.build import cores
-from ucl_dist.data.folders import images_in
+from ucl_dist.data.sources.folders import images_in
 from ucl_dist.engine.learner import Learner
-from ucl_dist.registry import Registry
+from ucl_dist.experiments.registry import Registry
+from ucl_dist.runtime.processes import cores
 
 
 def pillow_views(views: Views, size: int) -> transforms.Compose:
@@ -49,7 +49,9 @@ class MultiView(Dataset[Tensor]):
     """Images of 32 px are held `decoded` in any case, as torchvision's CIFAR does."""
 
     def __init__(self, files: Path, views: Views, size: int, decoded: bool) -> None:
-        self.paths, self.count, self.transform = images_in(files), views.count, pillow_views(views, size)
+        self.paths = images_in(files)
+        self.count = views.count
+        self.transform = pillow_views(views, size)
         small = Image.open(self.paths[0]).width <= 32
         self.arrays = [np.asarray(Image.open(path)) for path in self.paths] if small or decoded else None
 
@@ -72,7 +74,8 @@ def peer_speeds(config: Config, files: Path, images: int, steps: int) -> dict[st
     """Crops a second with `images` a step: in fp32, and with mixed precision and channels-last."""
     from lightly.loss import EMPSSLLoss, NegativeCosineSimilarity
 
-    multi_crop, count = config.objective.name != "simsiam", config.views.count
+    multi_crop = config.objective.name != "simsiam"
+    count = config.views.count
     # Chunks so small that what the workers have queued is less than one step.
     chunk = max(size for size in range(1, max(1, images // (2 * cores())) + 1) if images % size == 0)
     batches = loader(MultiView(files, config.views, config.data.size, decoded=False), chunk)

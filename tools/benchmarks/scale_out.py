@@ -32,9 +32,11 @@ class OneOfMany(Ranks):
 
     def __init__(self, train: Train, size: int) -> None:
         super().__init__(train)
-        self.size, self.reduced, self.gathered = size, list[int](), list[int]()
+        self.size = size
+        self.reduced = list[int]()
+        self.gathered = list[int]()
 
-    def once(self, work: Any) -> Any:
+    def on_main(self, work: Any) -> Any:
         return work()
 
     def highest(self, values: Sequence[int]) -> list[int]:
@@ -81,13 +83,16 @@ def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str
     # The first step has nothing to replay, so this batch gives it the usual 4,000 crops.
     first = workload.config(work, "stream.batch=200", "train.compile=false", "train.precision=bf16")
     # One of n ranks does shared / n + repeated.
-    (of_200, counts), (of_400, _) = _counted(first, 200), _counted(first, 400)
-    shared, repeated = 400 * (of_200 - of_400), 2 * of_400 - of_200
+    of_200, counts = _counted(first, 200)
+    of_400, _ = _counted(first, 400)
+    shared = 400 * (of_200 - of_400)
+    repeated = 2 * of_400 - of_200
     share = repeated / (shared + repeated)
     calls = counts["reductions"] + counts["gathers"] + counts["gradient_buckets"]
     moved = 2 * (counts["gradient_bytes"] + counts["reduced_bytes"]) + counts["gathered_bytes"]
 
-    timed, step = one_gpu is not None, one_gpu or ASSUMED_STEP
+    timed = one_gpu is not None
+    step = one_gpu or ASSUMED_STEP
     usual = workload.config(work, "stream.batch=100", "train.compile=false")
     result: dict[str, Any] = {**counts, "repeated_share": share, "timed": timed}
     for size, (latency, bandwidth) in NETWORK.items():

@@ -15,21 +15,25 @@ from PIL import Image
 from benchmarks.peer import MultiView, loader
 from benchmarks.timing import DEVICE, GPU, ROUNDS, middle, race, seconds
 from ucl_dist.config import Config
-from ucl_dist.data import pixels
-from ucl_dist.data.build import cores, prepare
-from ucl_dist.data.decode import decode
-from ucl_dist.data.folders import images_in
-from ucl_dist.data.recipes import DRAWS, random_recipes
-from ucl_dist.data.views import render
+from ucl_dist.data.shards.build import prepare
+from ucl_dist.data.sources.decode import decode
+from ucl_dist.data.sources.folders import images_in
+from ucl_dist.data.views import pixels
+from ucl_dist.data.views.recipes import DRAWS, random_recipes
+from ucl_dist.data.views.render import render
+from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn
-from ucl_dist.strategies.policies import most_redundant
+from ucl_dist.policies.similarity import most_redundant
+from ucl_dist.runtime.processes import cores
 
 
 def reading(config: Config) -> dict[str, float]:
     """Images a second, in random batches of 100 from the first shard, on all cores."""
-    prepared, rng = prepare(config.data), np.random.default_rng(0)
-    entry, files = prepared.manifest.entries[0], images_in(config.data.source / "train")
+    prepared = prepare(config.data)
+    rng = np.random.default_rng(0)
+    entry = prepared.manifest.entries[0]
+    files = images_in(config.data.source / "train")
     total = len(entry.labels) // 100 * 100
     batches = rng.permutation(total).reshape(-1, 100)
     # As in a run, 32 px images stay on the device. Others are read anew: the cache holds three batches,
@@ -37,7 +41,7 @@ def reading(config: Config) -> dict[str, float]:
     resident = pixels.RESIDENT_BYTES if entry.largest <= 32 * 32 else 0
     with (
         patch.object(pixels, "RESIDENT_BYTES", resident),
-        patch("ucl_dist.data.reading.CACHE_BYTES", 3 * entry.largest * 300),
+        patch("ucl_dist.data.shards.reading.CACHE_BYTES", 3 * entry.largest * 300),
     ):
         store = pixels.Pixels(prepared, DEVICE, cores())
 
@@ -60,7 +64,8 @@ def reading(config: Config) -> dict[str, float]:
             from ffcv.fields.decoders import SimpleRGBImageDecoder
             from ffcv.loader import OrderOption
 
-            threads, pipelines = torch.get_num_threads(), {"image": [SimpleRGBImageDecoder()], "label": None}
+            threads = torch.get_num_threads()
+            pipelines = {"image": [SimpleRGBImageDecoder()], "label": None}
             stock = Loader(
                 str(prepared.folder / entry.shard.file), 100, cores(), order=OrderOption.RANDOM, pipelines=pipelines
             )
@@ -71,11 +76,14 @@ def reading(config: Config) -> dict[str, float]:
 
 def viewing(config: Config, files: Path) -> dict[str, float]:
     """Crops a second from decoded images, on all cores or on the GPU."""
-    Ranks(config.train)  # which sets the process up as a run does
-    views, size, rng = config.views, config.data.size, np.random.default_rng(0)
+    keep_freed_memory(not GPU)  # as a run does
+    views = config.views
+    size = config.data.size
+    rng = np.random.default_rng(0)
     arrays = [decode(Path(path).read_bytes(), 512) for path in images_in(files)][: 200 if GPU or size <= 32 else 10]
     images = pixels.pack(arrays, DEVICE)[np.arange(len(arrays)).repeat(views.count)]
-    crops, dtype = len(images.layout), torch.bfloat16 if GPU else torch.float32
+    crops = len(images.layout)
+    dtype = torch.bfloat16 if GPU else torch.float32
 
     def ours(compiled: bool) -> float:
         def make() -> None:
@@ -86,7 +94,8 @@ def viewing(config: Config, files: Path) -> dict[str, float]:
 
     def torchvision() -> float:
         # A new loader each time: one that lived on would work ahead, and slow the others down, while they are timed.
-        batches, chunks = loader(dataset, chunk=2), 100 if size <= 32 else 8 * cores()
+        batches = loader(dataset, chunk=2)
+        chunks = 100 if size <= 32 else 8 * cores()
         seconds(lambda: next(batches), 2 * cores())
         return 2 * views.count / seconds(lambda: next(batches).float(), chunks)
 
@@ -122,7 +131,8 @@ def eviction_seconds(width: int) -> float:
 
 def neighbours(config: Config) -> dict[str, float]:
     """Queries a second against a bank of 50,000 x 512, k = 50."""
-    ranks, queries = Ranks(config.train), F.normalize(torch.randn(10_240 if GPU else 1024, 512, device=DEVICE))
+    ranks = Ranks(config.train)
+    queries = F.normalize(torch.randn(10_240 if GPU else 1024, 512, device=DEVICE))
     bank = knn.Bank(F.normalize(torch.randn(50_000, 512, device=DEVICE)), np.arange(50_000))
     labels = bank.ids % 10
     laps = race(

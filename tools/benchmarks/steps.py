@@ -17,10 +17,10 @@ from benchmarks.workloads import Workload
 from ucl_dist.config import Config
 from ucl_dist.engine.encoding import collect
 from ucl_dist.engine.footprint import DoesNotFitError
-from ucl_dist.engine.loop import Loop
 from ucl_dist.engine.step import Step
-from ucl_dist.planning import speeds
-from ucl_dist.runs import experiment
+from ucl_dist.experiments.identity import experiment
+from ucl_dist.workflows.loop import Loop
+from ucl_dist.workflows.planning import speeds
 
 
 def warm_up(loop: Loop) -> None:
@@ -30,8 +30,10 @@ def warm_up(loop: Loop) -> None:
 
 def _bare_step(loop: Loop) -> Callable[[], None]:
     """The limit: the last step again and again, with its crops made once, and with no memory and no log."""
-    trainer, ranks, learner = loop.trainer, loop.ranks, loop.trainer.learner
-    step = Step(trainer, loop.stream.at(loop.position.ticks - 1))
+    trainer = loop.trainer
+    ranks = loop.ranks
+    learner = loop.trainer.learner
+    step = Step(trainer, loop.stream.at(loop.position.iterations - 1))
     for hook in learner.hooks:
         hook.plan(step)
     batch = step.batch([step.crops["main"]])
@@ -58,7 +60,8 @@ def _ours_and_limit(config: Config, workload: Workload) -> dict[str, Any]:
     with looping(config) as (loop, lines):
 
         def speed() -> float:
-            before, lap = loop.position.crops, seconds(loop.advance, workload.steps)
+            before = loop.position.crops
+            lap = seconds(loop.advance, workload.steps)
             return (loop.position.crops - before) / (lap * workload.steps)  # an epoch's last batch is short
 
         warm_up(loop)
@@ -68,7 +71,8 @@ def _ours_and_limit(config: Config, workload: Workload) -> dict[str, Any]:
         peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else peak_gib()
         result = {"crops": lines[-1]["crops"], "peak_gib": peak}
         result["workload"] = speeds.workload(experiment(config), loop.ranks.precision)  # for `ucl-dist plan`
-        if micro_batch := loop.trainer.encoding.micro_batch:  # the limit and the peer would not fit
+        micro_batch = loop.trainer.encoding.micro_batch
+        if micro_batch:  # the limit and the peer would not fit
             return {**result, "ours": statistics.median(speed() for _ in range(ROUNDS)), "micro_batch": micro_batch}
         bare = _bare_step(loop)
         bare()

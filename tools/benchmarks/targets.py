@@ -50,7 +50,8 @@ def targets(measurements: dict[str, Any]) -> list[dict[str, Any]]:
             values = [look_up(path) for path in formula.split(" / ")]
             known = [value for value in values if value is not None and (device == "gpu") == GPU]
             measured = None if len(known) < len(values) else known[0] / (known[1] if len(known) > 1 else 1)
-            sign, target = bound[:2], float(bound[2:])
+            sign = bound[:2]
+            target = float(bound[2:])
             met = None if measured is None else measured >= target if sign == ">=" else measured <= target
             rows.append(
                 {"name": f"{device}: {name}", "measured": measured, "bound": sign, "target": target, "met": met}

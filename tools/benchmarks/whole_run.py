@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ucl_dist.config import load_config
-from ucl_dist.data.build import prepare
-from ucl_dist.data.layouts.generated import textures
-from ucl_dist.runs import Run
+from ucl_dist.data.shards.build import prepare
+from ucl_dist.data.sources.layouts.generated import textures
+from ucl_dist.experiments.loading import load_config
+from ucl_dist.experiments.runs import Run
 
 
 def seq_cifar10(root: Path | None, work: Path) -> dict[str, Any]:
@@ -21,7 +21,8 @@ def seq_cifar10(root: Path | None, work: Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "ucl_dist", "train", "-c", "cifar10_seq", *keys]
     start = time.perf_counter()
     subprocess.run([*command, f"run_dir={work / 'cifar10-run'}"], check=True)
-    seconds, results = time.perf_counter() - start, Run(work / "cifar10-run").results()
+    seconds = time.perf_counter() - start
+    results = Run(work / "cifar10-run").results()
     scores = {key: results["knn"]["all_classes"][key] for key in ("accuracy", "forgetting", "untrained")}
     return {"seconds": seconds, "crops": results["crops"], **(scores if root else {})}
 

@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.timing import GPU
-from ucl_dist.config import Config, load_config
-from ucl_dist.data.decode import decode
-from ucl_dist.data.folders import images_in
-from ucl_dist.data.layouts.generated import textures
+from ucl_dist.config import Config
+from ucl_dist.data.sources.decode import decode
+from ucl_dist.data.sources.folders import images_in
+from ucl_dist.data.sources.layouts.generated import textures
+from ucl_dist.experiments.loading import load_config
 
 DISTINCT = 200  # images; a longer stream links to them again, under ids of their own
 # The stored size of the dataset that each input size stands for: CIFAR, CORe50, ImageNet.
@@ -66,7 +67,8 @@ def lay_out_images(source: Path | None, work: Path) -> None:
         arrays = list(np.concatenate([*textures("bench", DISTINCT // 8, side=128).values()]))
 
     def write(stored: int) -> None:
-        (size, suffix), folder = STORED[stored], work / str(stored)
+        size, suffix = STORED[stored]
+        folder = work / str(stored)
         files = [work / "files" / str(stored) / f"{i}.{suffix}" for i in range(len(arrays))]
         files[0].parent.mkdir(parents=True)
         for array, file in zip(arrays, files, strict=True):

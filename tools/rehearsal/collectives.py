@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
 from rehearsal import tally
-from rehearsal.memory import on_host, tensors
+from rehearsal.memory import mapped, on_host, tensors
 
 OPERATORS = {"allreduce_": "all_reduce", "allgather_": "all_gather", "broadcast_": "broadcast"}
 
@@ -24,7 +23,7 @@ def collective(operator: OpOverload, *args: Any, **kwargs: Any) -> tuple[Any, An
     tally.add("collectives")
     tally.add("collectives, MB", sum(tensor.nbytes for tensor in results) / 1e6)
     if not tally.COUNTING:
-        _, work = operator(*tree_map_only(Tensor, on_host, args), **kwargs)
+        _, work = operator(*mapped(on_host, args), **kwargs)
         dist.Work.unbox(work).wait()
     done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     done.set_result(results)

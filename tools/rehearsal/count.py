@@ -15,9 +15,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import ucl_dist
 from benchmarks.looping import looping
 from rehearsal import inductor, tally
-from ucl_dist.data.reading import Cache
+from ucl_dist.data.shards.reading import Cache
 from ucl_dist.engine import ranks
-from ucl_dist.reporting.console import show_messages
+from ucl_dist.runtime.console import show_messages
 
 
 def parse() -> argparse.Namespace:
@@ -38,19 +38,19 @@ def imagine_peers(rank: int, size: int) -> None:
     os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK="0")
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     patch.object(ranks, "_hosts", dist.group.WORLD).start()
-    patch.object(ranks.Ranks, "once", lambda _, work: work()).start()
+    patch.object(ranks.Ranks, "on_main", lambda _, work: work()).start()
     patch("torch.nn.parallel.distributed._verify_param_shape_across_processes").start()
 
 
 def count_reads() -> None:
-    lend = Cache.lend
+    fetch = Cache.fetch
 
     def counted(cache: Cache, ids: np.ndarray) -> np.ndarray:
         tally.add("images needed", len(ids))
         tally.add("images not read ahead", sum(id_ not in cache._held for id_ in ids.tolist()))
-        return lend(cache, ids)
+        return fetch(cache, ids)
 
-    patch.object(Cache, "lend", counted).start()
+    patch.object(Cache, "fetch", counted).start()
 
 
 def count(options: argparse.Namespace) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from rehearsal import rules, tally
-from rehearsal.memory import CPU, alike, on_host, tensors
+from rehearsal.memory import CPU, alike, mapped, on_host, tensors
 from rehearsal.stand_ins import STAND_INS
 from rehearsal.tally import COUNTING
 
@@ -46,7 +45,7 @@ def kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
             on_host(tensor).copy_(result)
         return tensor
 
-    host_args, host_kwargs = tree_map_only(Tensor, to_host, (args, kwargs))
+    host_args, host_kwargs = mapped(to_host, (args, kwargs))
     if name.startswith("bitwise") and operator._overloadname == "Tensor":  # a number arrives here unwrapped
         host_args = [torch.as_tensor(arg) for arg in host_args]
     if "device" in kwargs:
@@ -56,7 +55,7 @@ def kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     elif COUNTING and name == "_local_scalar_dense":
         result = 1
     else:
-        result = tree_map_only(Tensor, to_device, STAND_INS.get(operator, operator)(*host_args, **host_kwargs))
+        result = mapped(to_device, STAND_INS.get(operator, operator)(*host_args, **host_kwargs))
     if COUNTING:
         _count(operator, name, args, kwargs, result)
     return result

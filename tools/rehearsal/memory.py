@@ -1,16 +1,31 @@
 """The device's tensors, as the host sees them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    mapped(found.append, tree)
+    return found
+
+
+def mapped(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """For a kernel's arguments or results. PyTorch's general pytrees would take longer than most kernels."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, list):
+        return [mapped(function, item) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple(mapped(function, item) for item in tree)
+    if isinstance(tree, dict):
+        return {key: mapped(function, item) for key, item in tree.items()}
+    return tree
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -24,4 +39,4 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def alike(lists: list[list[Tensor]]) -> bool:
     """Whether one kernel can walk these lists of tensors side by side."""
-    return all(len({(t.shape, t.stride(), t.dtype) for t in column}) == 1 for column in zip(*lists, strict=True))
+    return all(len({(t.shape, t.stride(), t.dtype) for t in field}) == 1 for field in zip(*lists, strict=True))

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from rehearsal import tally
 from rehearsal.memory import CPU, alike, tensors
@@ -28,7 +27,7 @@ def check(operator: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[s
     takes_scalars = torch.Tag.pointwise in operator.tags or name.rstrip("_") in TAKING_HOST_SCALARS
     if any(not tensor.is_cuda and (tensor.ndim or not takes_scalars) for tensor in operands):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {operator}")
-    if any(isinstance(leaf, torch.Generator) and leaf.device == CPU for leaf in tree_leaves((args, kwargs))):
+    if any(isinstance(leaf, torch.Generator) and leaf.device == CPU for leaf in (*args, *kwargs.values())):
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found 'cpu' in {operator}")
     if name in ("mm", "bmm", "addmm", "dot") and not args[0].is_floating_point():
         raise RuntimeError(f"{operator} is not implemented on CUDA for {args[0].dtype}")

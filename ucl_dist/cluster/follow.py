@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from ucl_dist.cluster.queue import Queue, Ticket
-from ucl_dist.errors import RunError
+from ucl_dist.runtime.errors import RunError
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +16,13 @@ PATIENCE = 600  # seconds for which the controller may fail to answer
 def follow(tickets: Sequence[Ticket]) -> int:
     """Show each change of state, and a single run's log. Returns the first failure's status, or 0."""
     runs = [ticket for ticket in tickets if ticket.experiment]
-    waiting, states = list(tickets), dict[str, str | None]()
+    waiting = list(tickets)
+    states = dict[str, str | None]()
     shown = status = 0
     started = answered = time.monotonic()
     while waiting:
-        time.sleep(
-            min(15, 1 + (time.monotonic() - started) / 60)
-        )  # short jobs end soon; long ones spare the controller
+        # Short jobs end soon, and long ones should spare the controller.
+        time.sleep(min(15, 1 + (time.monotonic() - started) / 60))
         try:
             queue = Queue()
             now = {ticket.job_id: queue.state(ticket) for ticket in waiting}

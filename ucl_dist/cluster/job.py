@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import submitit
@@ -13,17 +14,20 @@ import submitit
 from ucl_dist.cluster.queue import outcome_file
 from ucl_dist.cluster.tasks import meet, slurm_ranks
 from ucl_dist.config import Config
-from ucl_dist.engine.signals import InterruptedRunError
-from ucl_dist.errors import RunError, UserError
-from ucl_dist.processes import as_rank
-from ucl_dist.reporting.console import printable
+from ucl_dist.experiments.finding import check_data
+from ucl_dist.runtime.console import printable
+from ucl_dist.runtime.errors import RunError, UserError
+from ucl_dist.runtime.processes import as_rank
+from ucl_dist.runtime.signals import InterruptedRunError
 
 IDLE_STARTS = 2  # in a row that save nothing new, before a job stops requeueing itself
 
 
 @dataclass
 class Job:
-    config: str  # as JSON, so that the pickle holds nothing but text
+    """The work of one Slurm job. Submitit pickles it, and calls it in each task."""
+
+    configs: list[str]  # of one run under each of its scorings. As JSON, so that the pickle holds only text
     folder: str
     build: bool = False
     idle_starts: int = 0
@@ -43,25 +47,28 @@ class Job:
 
     def __call__(self) -> None:
         os.environ.update(slurm_ranks())
-        if status := as_rank(self._work):
+        status = as_rank(self._work)
+        if status:
             raise SystemExit(status)
 
     def _work(self) -> None:
-        from ucl_dist.config.load import checked
-        from ucl_dist.data.build import finished_parts, prepare
+        from ucl_dist.data.shards.build import finished_parts, prepare
+        from ucl_dist.experiments.loading import checked
 
         environment = submitit.JobEnvironment()
         try:
             if environment.global_rank == 0:
                 outcome_file(Path(self.folder), environment.job_id).unlink(missing_ok=True)
             meet(Path(self.folder))
-            config = checked(json.loads(self.config))
+            configs = [checked(json.loads(text)) for text in self.configs]
             if self.build:
-                before = finished_parts(config.data)
-                self.has_advanced = lambda: finished_parts(config.data) != before
-                prepare(config.data)
+                data = configs[0].data
+                before = finished_parts(data)
+                self.has_advanced = lambda: finished_parts(data) != before
+                prepare(data, before_replacing=partial(check_data, configs[0]))
             else:
-                self._train(config, environment)
+                for config in configs:
+                    self._train(config, environment)
         except InterruptedRunError:
             raise
         except Exception as error:
@@ -72,10 +79,10 @@ class Job:
             self._note(environment, 0, "")
 
     def _train(self, config: Config, environment: submitit.JobEnvironment) -> None:
-        from ucl_dist.training import train
+        from ucl_dist.workflows.training import train
 
         try:
-            train(config, data_checked=True)
+            train(config, data_checked=True, own_process=True)
         except InterruptedRunError as stop:
             if stop.signal != signal.SIGUSR2:
                 raise

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ucl_dist.errors import RunError
-from ucl_dist.reporting.console import not_in_silence
-from ucl_dist.storage import read_json, write_json
+from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.errors import RunError
+from ucl_dist.runtime.storage import read_json, write_json
 
 FORMAT = 1
 FOLDER = "slurm"  # inside the folder of runs

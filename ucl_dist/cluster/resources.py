@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ucl_dist.config.load import validated
 from ucl_dist.config.schema import Count, Section
 from ucl_dist.config.text import parse_tree
-from ucl_dist.errors import UserError, unknown
-from ucl_dist.storage import read_text
+from ucl_dist.experiments.loading import validated
+from ucl_dist.runtime.errors import UserError, unknown
+from ucl_dist.runtime.storage import read_text
 
 # A line break would end an #SBATCH line and begin a command.
 Line = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
@@ -24,6 +24,8 @@ RESERVED = (
 
 
 class Resources(Section):
+    """The launcher's flags. docs/cluster.md describes them."""
+
     nodes: Count = 1
     gpus_per_node: Annotated[int, Field(ge=0)] = 1
     cpus_per_task: Count = 8
@@ -68,7 +70,8 @@ class Resources(Section):
     @property
     def cluster(self) -> str | None:
         """The one that jobs go to, if it is not the login node's own."""
-        options, environment = self.other_options, os.environ
+        options = self.other_options
+        environment = os.environ
         named = options.get("clusters") or options.get("cluster")
         named = named or environment.get("SBATCH_CLUSTERS") or environment.get("SLURM_CLUSTERS")
         if named and ("," in str(named) or named == "all"):
@@ -77,7 +80,8 @@ class Resources(Section):
 
     def parameters(self, name: str, build: bool = False) -> dict[str, Any]:
         """For Submitit. The job that builds shards takes one node and no GPU."""
-        others, gpus = self.other_options, 0 if build else self.gpus_per_node
+        others = self.other_options
+        gpus = 0 if build else self.gpus_per_node
         if self.cluster:
             others.pop("cluster", None)
             others["clusters"] = self.cluster
@@ -140,7 +144,8 @@ def read_resources(flags: dict[str, Any], site: Path | None) -> Resources:
         raise unknown(f"key in {path}:", key, Resources.model_fields)
     defaults = validated(Resources, tree)
     for key in Resources.model_fields:
-        if (value := flags.get(key)) is not None:
+        value = flags.get(key)
+        if value is not None:
             tree[key] = [*getattr(defaults, key), *value] if isinstance(value, list) else value
     resources = validated(Resources, tree)
     resources.parameters("")  # refuses a bad time or option now

@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 from ucl_dist.config import Config
-from ucl_dist.data.build import resolve_loader
-from ucl_dist.data.manifest import shard_folder
-from ucl_dist.reporting.provenance import PACKAGE, SNAPSHOT_COMMIT, commit
-from ucl_dist.storage import file_digest, writing
+from ucl_dist.data.shards.build import resolve_loader
+from ucl_dist.data.shards.manifest import shard_folder
+from ucl_dist.experiments.plugins import Plugin
+from ucl_dist.runtime.storage import file_digest, writing
+from ucl_dist.workflows.provenance import PACKAGE, SNAPSHOT_COMMIT, commit
 
 
 def copy_package(folder: Path) -> None:
@@ -28,8 +29,9 @@ def frozen_config(config: Config, folder: Path, gpus: bool) -> str:
             shutil.copyfile(path, target)
         return str(target)
 
-    tree, data = config.model_dump(mode="json"), config.data
-    tree["plugins"] = [copy(path) for path in config.plugins]
+    tree = config.model_dump(mode="json")
+    data = config.data
+    tree["plugins"] = [str(Plugin(path).copy_into(folder / "files")) for path in config.plugins]
     tree["data"].update(root=str(data.source), shards=str(shard_folder(data)), loader=resolve_loader(data))
     tree["data"].update(classes=data.classes and copy(data.classes), download=False)
     if config.train.device == "auto":  # a job that was given GPUs and sees none must fail, not crawl

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, load_ticket
-from ucl_dist.reporting.console import console, printable
+from ucl_dist.experiments.identity import Identity, differences
+from ucl_dist.experiments.runs import RUNS, find_runs
 from ucl_dist.reporting.summary import one_line
-from ucl_dist.runs import RUNS, Identity, differences, find_runs
+from ucl_dist.runtime.console import console, printable
 
 
 def show_status(paths: list[Path]) -> None:
@@ -19,11 +20,15 @@ def show_status(paths: list[Path]) -> None:
 
     rows = []
     for run in runs:
-        state, note, identity = run.state, "", run.identity()
+        state = run.state
+        note = ""
+        identity = run.identity()
+        ticket = next((ticket for ticket in active if _is_for(ticket, identity)), None)
         if state == "finished":
             note = one_line(run.results())
-        elif ticket := next((ticket for ticket in active if _is_for(ticket, identity)), None):
-            state, note = job_state(ticket), f"job {ticket.job_id}"
+        elif ticket:
+            state = job_state(ticket)
+            note = f"job {ticket.job_id}"
         elif state == "unknown":
             note = "running or stopped: its filesystem has no locks that cross nodes"
         elif state == "failed":
@@ -35,9 +40,10 @@ def show_status(paths: list[Path]) -> None:
         for ticket in tickets:
             if any(_is_for(ticket, identity) for identity in identities):
                 continue
+            outcome = ticket.outcome()
             if ticket in active:
                 rows.append((ticket.label, job_state(ticket), 0, f"job {ticket.job_id}"))
-            elif (outcome := ticket.outcome()) and outcome[0]:
+            elif outcome and outcome[0]:
                 rows.append((ticket.label, "failed", 0, f"see {ticket.log}"))
             elif not ticket.log.exists():
                 rows.append((ticket.label, "cancelled", 0, f"job {ticket.job_id} never started"))
@@ -52,7 +58,13 @@ def show_status(paths: list[Path]) -> None:
 def _is_for(ticket: Ticket, identity: Identity) -> bool:
     if ticket.experiment is None:
         return False
-    unknown = {"data fingerprint", "data encoding"}
-    if ticket.experiment["train.precision"] == "auto":
-        unknown.add("train.precision")
-    return differences(ticket.experiment, identity).keys() <= unknown
+    # A ticket from an earlier release may have other entries than its run now has.
+    shared = {key: identity[key] for key in identity.keys() & ticket.experiment.keys()}
+    asked = {key: ticket.experiment[key] for key in shared}
+    return _strategies(identity) == _strategies(ticket.experiment) and not differences(
+        shared, asked, shared_keys_only=True
+    )
+
+
+def _strategies(identity: Identity) -> set[str]:
+    return {key for key in identity if key.startswith("strategies.")}

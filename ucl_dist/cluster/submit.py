@@ -23,18 +23,19 @@ from ucl_dist.cluster.job import Job
 from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, load_ticket
 from ucl_dist.cluster.resources import RESERVED, Resources
 from ucl_dist.cluster.snapshot import copy_package, frozen_config
-from ucl_dist.data.build import resolve_loader
-from ucl_dist.data.manifest import shard_folder
+from ucl_dist.data.shards.build import resolve_loader
+from ucl_dist.data.shards.manifest import shard_folder
 from ucl_dist.engine.devices import requirements
-from ucl_dist.errors import UserError
-from ucl_dist.locks import locked
-from ucl_dist.planning import speeds
-from ucl_dist.planning.costs import Hardware, Planner
-from ucl_dist.planning.showing import short_form
+from ucl_dist.experiments.identity import experiment
+from ucl_dist.experiments.runs import RUNS
+from ucl_dist.experiments.sweeps import Planned
 from ucl_dist.reporting.summary import one_line
-from ucl_dist.runs import RUNS, experiment
-from ucl_dist.storage import digest
-from ucl_dist.sweeps import Planned
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.locks import locked
+from ucl_dist.runtime.storage import digest
+from ucl_dist.workflows.planning import speeds
+from ucl_dist.workflows.planning.costs import Hardware, Planner
+from ucl_dist.workflows.planning.showing import short_form
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +53,13 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
     home = RUNS.absolute() / FOLDER
     if set(str(home)) & set("%\\\n\r"):
         raise UserError(f"Slurm would rewrite the %, \\ or line break in {home}. Submit from another folder.")
-    checks, todo = Checks(resources.gpus_per_node > 0), []
+    checks = Checks(resources.gpus_per_node > 0)
+    todo = []
     for planned in sweep:
-        if run := checks.finished(planned.config):
-            log.info("Finished: %s  %s", run.path, one_line(run.results()))
+        done = checks.finished(planned.config)
+        if done:
+            run, results = done
+            log.info("Finished: %s  %s", run.path, one_line(results))
         else:
             todo.append(planned)
     if not todo:
@@ -75,14 +79,18 @@ def _show_costs(runs: Sequence[Planned], resources: Resources, checks: Checks) -
     with redirect_stdout(sys.stderr):
         if resources.gpus_per_node:
             log.info("%s", requirements())
-        hardware = Hardware.asked_for(resources, look_here=False)
+        hardware = Hardware.asked_for(resources.nodes, resources.gpus_per_node, look_here=False)
         plans = Planner(hardware, speeds.known(runs), checks.outline).plan(runs, detailed=False)
         log.info("%s", short_form(plans, hardware))
 
 
 class Submission:
+    """The jobs of one command, which share a folder with their logs and their copy of the code."""
+
     def __init__(self, home: Path, resources: Resources, checks: Checks) -> None:
-        self._home, self._resources, self._checks = home, resources, checks
+        self._home = home
+        self._resources = resources
+        self._checks = checks
         self._token = secrets.token_hex(3)
         self._folder = home / f"{datetime.now():%Y%m%d-%H%M%S}-{self._token}"
 
@@ -91,7 +99,8 @@ class Submission:
         builds = self._builds(runs)
         scripts = [_make_sbatch_string(command, self._folder, **self._parameters(True, [])) for _ in builds]
         parameters = self._parameters(False, ["BUILD_JOB"] if builds else [])
-        count = len(runs) if len(runs) > 1 else None
+        jobs = len({planned.key for planned in runs})
+        count = jobs if jobs > 1 else None
         return "\n".join([*scripts, _make_sbatch_string(command, self._folder, map_count=count, **parameters)])
 
     def send(self, runs: Sequence[Planned]) -> list[Ticket]:
@@ -107,14 +116,18 @@ class Submission:
             return ticket
 
         earlier = {planned.key: queued(planned.key) for planned in runs}
-        new = {planned.key: planned for planned in runs if earlier[planned.key] is None}
+        # Cells that differ only in their scoring are one job, which trains once.
+        new: dict[str, list[Planned]] = {}
+        for planned in runs:
+            if earlier[planned.key] is None:
+                new.setdefault(planned.key, []).append(planned)
         tickets = [ticket for ticket in earlier.values() if ticket]
         if not new:
             return tickets
         copy_package(self._folder)
         builds = [
-            queued(key) or self._sbatch({key: planned}, build=True, after=[])[0]
-            for key, planned in self._builds([*new.values()]).items()
+            queued(key) or self._sbatch({key: [planned]}, build=True, after=[])[0]
+            for key, planned in self._builds([cells[0] for cells in new.values()]).items()
         ]
         sent = self._sbatch(new, build=False, after=[ticket.job_id for ticket in builds])
         cancel = ["scancel", *([f"--clusters={sent[0].cluster}"] if sent[0].cluster else [])]
@@ -144,12 +157,14 @@ class Submission:
             others["kill_on_invalid_dep"] = "yes"  # or it would wait for ever behind a build that failed
         return parameters
 
-    def _sbatch(self, runs: dict[str, Planned], build: bool, after: Sequence[str]) -> list[Ticket]:
-        resources, parameters = self._resources, self._parameters(build, after)
+    def _sbatch(self, runs: dict[str, list[Planned]], build: bool, after: Sequence[str]) -> list[Ticket]:
+        resources = self._resources
+        parameters = self._parameters(build, after)
         executor = submitit.SlurmExecutor(self._folder, max_num_timeout=REQUEUES, python=PYTHON)
         executor.update_parameters(**parameters)
         gpus = resources.gpus_per_node > 0
-        work = [Job(frozen_config(p.config, self._folder, gpus), str(self._folder), build) for p in runs.values()]
+        frozen = [[frozen_config(cell.config, self._folder, gpus) for cell in cells] for cells in runs.values()]
+        work = [Job(configs, str(self._folder), build) for configs in frozen]
         kept = _inherited(parameters, build)
         try:
             with submitit.helpers.clean_env():
@@ -160,7 +175,7 @@ class Submission:
 
         tickets = []
         size = f"{parameters['nodes']} nodes, {0 if build else resources.gpus_per_node} GPUs each"
-        for (key, planned), job in zip(runs.items(), jobs, strict=True):
+        for (key, (planned, *_)), job in zip(runs.items(), jobs, strict=True):
             label = f"shards in {shard_folder(planned.config.data)}" if build else planned.name
             keys = None if build else experiment(planned.config)
             name = parameters["job_name"]

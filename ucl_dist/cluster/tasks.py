@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import psutil
 
-from ucl_dist.errors import RunError, listing
-from ucl_dist.processes import open_store, store_environment
-from ucl_dist.reporting.console import not_in_silence
-from ucl_dist.storage import write_text
+from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.errors import RunError, listing
+from ucl_dist.runtime.processes import open_store, store_environment
+from ucl_dist.runtime.storage import write_text
 
 T = TypeVar("T")
 
@@ -51,7 +51,8 @@ def _typed_into_a_shell() -> bool:
 
 
 def slurm_ranks() -> dict[str, str]:
-    tasks, nodes = int(os.environ["SLURM_STEP_NUM_TASKS"]), int(os.environ["SLURM_STEP_NUM_NODES"])
+    tasks = int(os.environ["SLURM_STEP_NUM_TASKS"])
+    nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
     return {
         "RANK": os.environ["SLURM_PROCID"],
         "LOCAL_RANK": os.environ["SLURM_LOCALID"],
@@ -66,7 +67,8 @@ def meet(folder: Path) -> None:
     Slurm's node list will not do: rank 0 need not be on its first node, and a node's name need not resolve.
     """
     global _store
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     if size == 1:
         return
     step = "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
@@ -80,7 +82,8 @@ def meet(folder: Path) -> None:
 
         _wait(lambda: not absent(), lambda: f"rank 0 waits for the ranks {listing(absent())} to start and reach it.")
         card.unlink()
-        host, port = "localhost", _store.port
+        host = "localhost"
+        port = _store.port
     else:
         from torch.distributed import TCPStore
 

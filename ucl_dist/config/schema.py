@@ -1,16 +1,16 @@
 """Every key, with its type, range, default and meaning. docs/config.md is generated from this file.
 
-A run's folder is named after the keys that differ from these defaults, so changing a default orphans
-stored runs: change the presets instead.
+A run's identity leaves out the keys that have these defaults, so never change one: change the presets instead.
 """
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny, model_validator
 
-from ucl_dist.errors import UserError
+from ucl_dist.config.text import flatten
+from ucl_dist.runtime.errors import UserError
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -24,6 +24,7 @@ Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 OPERATIONAL = frozenset(
     {
         "run_dir",
+        "runs_dir",
         "plugins",
         "data.root",
         "data.shards",
@@ -32,7 +33,6 @@ OPERATIONAL = frozenset(
         "data.classes",
         "data.labelled",
         "data.download",
-        "data.keep_copies",
         "train.device",
         "train.compile",
         "train.deterministic",
@@ -41,9 +41,12 @@ OPERATIONAL = frozenset(
         "train.micro_batch",
         "train.stop_after",
         "train.checkpoint_minutes",
+        "train.gradient_cosine",
         "eval.batch",
+        "eval.every_steps",
     }
 )
+PATHS = ("run_dir", "runs_dir", "plugins", "data.root", "data.shards", "data.classes", "data.labelled")
 
 
 class Section(BaseModel):
@@ -55,25 +58,12 @@ class Section(BaseModel):
 class Options(Section):
     """The keys of one objective or strategy, which declares them in a subclass."""
 
+    joins_tasks: ClassVar[bool] = False  # the stream then shuffles all tasks together
+
 
 class ObjectiveOptions(Options):
     name: str
-    """The objective. Naming another one drops the options that were set for the last."""
-
-
-Dataset = Literal[
-    "folder",
-    "cifar10",
-    "cifar100",
-    "imagenet100",
-    "imagenet1k",
-    "core50",
-    "tinyimagenet",
-    "mnist",
-    "fashion_mnist",
-    "svhn",
-    "generated",
-]
+    """The objective. Naming another one drops the options that a preset set for the last."""
 
 
 def data_home() -> Path | None:
@@ -83,8 +73,8 @@ def data_home() -> Path | None:
 
 
 class Data(Section):
-    dataset: Dataset = "folder"
-    """How to read `data.root`."""
+    dataset: str = "folder"
+    """How to read `data.root`: a layout of the [datasets page](datasets.md), or a plug-in's."""
     root: Location | None = None
     """The dataset as downloaded. Default: `<dataset>` under `$UCL_DIST_DATA`, else under `./data`."""
     shards: Location | None = None
@@ -115,8 +105,6 @@ class Data(Section):
     """Score on this share of the training images, held out, in place of the test split. For tuning."""
     hold_out: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of each class that becomes the test split, where the dataset has none."""
-    keep_copies: bool = False
-    """Where `hold_out` makes the test split, keep a class's identical files. They may then be on both sides."""
     split_seed: Seed = 0
     """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
     max_side: Annotated[int, Field(ge=8, le=4096)] = 512
@@ -126,20 +114,22 @@ class Data(Section):
     skip_unreadable: bool = False
     """Leave out images that cannot be decoded, and list them in the manifest."""
 
+    # Neither is a key. The registry sets the layout, and a migration whether identical files all count.
+    _layout: Any = PrivateAttr(None)
+    _keeps_copies: bool = PrivateAttr(False)
+
+    @property
+    def special_features(self) -> list[str]:
+        """What these keys ask of a layout, which only some offer."""
+        features = [f"task_by={self.task_by}", f"label_by={self.label_by}", "labelled" if self.labelled else ""]
+        return [feature for feature in features if feature not in ("task_by=class", "label_by=object", "")]
+
     @property
     def source(self) -> Path:
         return self.root or (data_home() or Path.cwd() / "data") / self.dataset
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for given, key, dataset in (
-            (self.task_by == "superclass", "task_by=superclass", "cifar100"),
-            (self.task_by == "recording", "task_by=recording", "core50"),
-            (self.label_by == "category", "label_by=category", "core50"),
-            (self.labelled is not None, "labelled", "folder"),
-        ):
-            if given and self.dataset != dataset:
-                raise ValueError(f"data.{key} is for data.dataset={dataset}, not {self.dataset}")
         if self.task_by != "class" and (self.tasks or self.classes or self.class_order != "default"):
             raise ValueError(f"data.task_by={self.task_by} fixes the tasks: drop data.tasks and any class order")
         if self.labelled and (self.tasks or self.class_order != "default"):
@@ -249,8 +239,8 @@ class Model(Section):
 
 
 class Memory(Section):
-    policy: Literal["none", "similarity", "reservoir", "fifo", "psa", "per_task", "by_strategy"] = "none"
-    """Which images the replay memory keeps."""
+    policy: str = "none"
+    """Which images the replay memory keeps: one of the policies below, a plug-in's, or `none`."""
     capacity: Annotated[int, Field(ge=2)] = 1024
     """How many it keeps."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
@@ -298,6 +288,10 @@ class Train(Section):
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also send the curves to these. Each is an extra of the same name."""
 
+    def possible_precisions(self, gpu: bool) -> set[str]:
+        """What this setting stands for, on any GPU or on a CPU."""
+        return {self.resolved_precision(gpu, has_bf16) for has_bf16 in (True, False)}
+
     def resolved_precision(self, gpu: bool, has_bf16: bool) -> str:
         if self.precision == "fp16" and not gpu:
             raise UserError("train.precision=fp16 needs a GPU. On a CPU, use bf16 or fp32.")
@@ -329,9 +323,11 @@ class Config(Section):
     seed: Seed = 0
     """Decides weights, stream order, views and replay."""
     run_dir: Location | None = None
-    """The run's folder. Default: one under `./runs`, named after the run's identity."""
+    """The run's folder. Default: the one in `runs_dir` that has its identity. In a sweep, `runs_dir` itself."""
+    runs_dir: Location | None = None
+    """The folder for runs that have no `run_dir`. Default: `./runs`."""
     plugins: tuple[Location, ...] = ()
-    """Python files with objectives, strategies or backbones of your own."""
+    """Python files with objectives, strategies, memory policies, backbones or datasets of your own."""
     data: Data = Data()
     stream: Stream = Stream()
     views: Views = Views()
@@ -346,7 +342,7 @@ class Config(Section):
     @property
     def joint(self) -> bool:
         """Whether all tasks are learned together, so that nothing can be forgotten."""
-        return self.stream.order == "iid" or "multitask" in self.strategies
+        return self.stream.order == "iid" or any(options.joins_tasks for options in self.strategies.values())
 
     @property
     def knows_tasks(self) -> bool:
@@ -360,8 +356,7 @@ class Config(Section):
             raise ValueError(f"model.bn_views={self.model.bn_views} must divide views.count={count}")
         if self.memory.views and self.memory.views > count:
             raise ValueError(f"memory.views={self.memory.views} is above views.count={count}")
-        if self.memory.policy == "per_task" and not self.knows_tasks:
-            raise ValueError("memory.policy=per_task needs task boundaries, which only offline streams have")
-        if self.model.pretrained and self.model.backbone == "resnet18":
-            raise ValueError("model.pretrained needs a backbone such as torchvision/resnet18 or timm/resnet18")
         return self
+
+
+DEFAULTS = flatten(Config.model_validate({"objective": {"name": ""}}).model_dump())

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from ucl_dist.errors import UserError
+from ucl_dist.runtime.errors import UserError
 
 Tree = dict[str, Any]
 
@@ -18,7 +18,8 @@ class _TextLoader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        self.flatten_mapping(written := yaml.MappingNode(node.tag, list(node.value)))
+        written = yaml.MappingNode(node.tag, list(node.value))
+        self.flatten_mapping(written)
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode) or not key.value or key.value in seen:
@@ -57,7 +58,7 @@ def parse_override(argument: str) -> Tree:
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
-    """Dotted keys. An empty section stays as a value, since `strategies.lump: {}` says something."""
+    """Dotted keys. An empty section stays as a value, since `strategies.NAME: {}` switches a strategy on."""
     flat = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:

@@ -1,14 +1,15 @@
 """Sample ids, and which of them a run trains on, votes with and is scored on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ucl_dist.config import Config
-from ucl_dist.data.catalog import UNLABELLED
-from ucl_dist.data.manifest import Manifest
-from ucl_dist.errors import UserError, listing
-from ucl_dist.seeds import generator
+from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.data.sources.catalog import UNLABELLED
+from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.runtime.seeds import generator
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,31 @@ class Samples:
         return self.tasks[ids] if self.tasks_own_classes else np.zeros_like(ids)
 
 
-def select(manifest: Manifest, config: Config) -> Samples:
-    data, parts = config.data, manifest.entries
+# Puts ascending ids into groups, each in a random order. It takes the group and the task of every id, the groups'
+# names, a seed and a purpose.
+Drawing = Callable[[np.ndarray, np.ndarray, np.ndarray, list[str], int, str], list[np.ndarray]]
+
+
+def by_class(
+    ids: np.ndarray, groups: np.ndarray, tasks: np.ndarray, names: list[str], seed: int, purpose: str
+) -> list[np.ndarray]:
+    """A class's order depends on its own name and images alone. Each task holds out its own validation images."""
+    shuffled = []
+    for group in _grouped(ids, groups):
+        lots = generator(seed, f"{purpose} {names[groups[group[0]]]}").random(len(group))
+        group = group[lots.argsort()]
+        shuffled += _grouped(group, tasks) if purpose == "validation" else [group]
+    return shuffled
+
+
+def _grouped(ids: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    ids = ids[np.argsort(keys[ids], kind="stable")]
+    return np.split(ids, np.flatnonzero(np.diff(keys[ids])) + 1)
+
+
+def select(manifest: Manifest, config: Config, drawing: Drawing = by_class) -> Samples:
+    data = config.data
+    parts = manifest.entries
     sizes = [sum(count for _, count in part.runs) for part in parts]
     labels = np.concatenate([part.labels for part in parts])
     tasks = np.repeat([part.task for part in parts], sizes)
@@ -62,13 +86,14 @@ def select(manifest: Manifest, config: Config) -> Samples:
     train, labelled, test = (np.flatnonzero(splits == split) for split in range(3))
     # For `per_class`, the images of an unlabelled task count as a class.
     groups = np.where(labels == UNLABELLED, len(manifest.classes) + tasks, labels)
+    names = [*manifest.classes, *(f"task {task}" for task in range(manifest.tasks))]
 
     def shuffled_groups(ids: np.ndarray, purpose: str) -> list[np.ndarray]:
-        ids = generator(data.split_seed, purpose).permutation(ids)
-        ids = ids[np.argsort(groups[ids], kind="stable")]
-        return np.split(ids, np.flatnonzero(np.diff(groups[ids])) + 1)
+        return drawing(ids, groups, tasks, names, data.split_seed, purpose)
 
     def at_most(ids: np.ndarray, count: int | None, purpose: str) -> np.ndarray:
+        if count is None:
+            return ids
         return np.sort(np.concatenate([group[:count] for group in shuffled_groups(ids, purpose)]))
 
     train = at_most(train, data.per_class, "per class")
@@ -81,7 +106,8 @@ def select(manifest: Manifest, config: Config) -> Samples:
                 raise UserError(f"data.validation needs two training images of a class, and {name} has one.")
         held = [group[: np.clip(round(data.validation * len(group)), 1, len(group) - 1)] for group in classes]
         test = np.sort(np.concatenate(held))
-        train, bank = np.setdiff1d(train, test), np.setdiff1d(bank, test)
+        train = np.setdiff1d(train, test)
+        bank = np.setdiff1d(bank, test)
 
     by_task = np.split(train, np.searchsorted(tasks[train], np.arange(1, manifest.tasks)))
     bank = at_most(bank, config.eval.bank_per_class, "bank")

@@ -7,28 +7,30 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ucl_dist.config import Config
-from ucl_dist.errors import UserError
-from ucl_dist.seeds import generator
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.seeds import generator
 
 
 @dataclass(frozen=True)
-class Tick:
+class Iteration:
     """One of the `stream.repeats` turns that a batch gets. Each is normally one optimiser step."""
 
     ids: np.ndarray
     batch: int  # counted over the whole stream
     repeat: int
     task: int  # online, the task whose nominal span holds the batch's first image
-    progress: tuple[int, int]  # ticks done and in all, in the span of a learning-rate schedule
+    progress: tuple[int, int]  # iterations done and in all, in the span of a learning-rate schedule
 
 
 class Stream:
-    """`ticks` is its length, and row i of the accuracy matrix is due once `ends[i]` ticks are done."""
+    """`iterations` is its length, and row i of the accuracy matrix is due once `ends[i]` iterations are done."""
 
     def __init__(self, config: Config, tasks: list[np.ndarray]) -> None:
-        self._seed, self._spec = config.seed, config.stream
+        self._seed = config.seed
+        self._spec = config.stream
         spec = self._spec
-        if beyond := [task for task in spec.short_tasks if task >= len(tasks)]:
+        beyond = [task for task in spec.short_tasks if task >= len(tasks)]
+        if beyond:
             raise UserError(f"stream.short_tasks names task {beyond[0]}, and the last is {len(tasks) - 1}.")
         chosen = [self._choose(ids, task) for task, ids in enumerate(tasks)]
         self.sizes = [len(ids) for ids in chosen]
@@ -46,26 +48,30 @@ class Stream:
         self._nominal_ends = list(accumulate(self.sizes))
         self._epoch: tuple[tuple[int, int], np.ndarray] | None = None
 
-        self.ticks = self._starts[-1]
+        self.iterations = self._starts[-1]
         self.images = sum(self.sizes) * spec.epochs
         self.ends = self._starts[1:]
         if self._online:
             self.ends = [bisect_right(self._cuts[0], end - 1) * spec.repeats for end in self._nominal_ends]
 
-    def at(self, tick: int) -> Tick:
-        span = bisect_right(self._starts, tick) - 1
-        start, cuts, repeats = self._starts[span], self._cuts[span], self._spec.repeats
-        epoch, batch = divmod((tick - start) // repeats, len(cuts) - 1)
+    def at(self, iteration: int) -> Iteration:
+        span = bisect_right(self._starts, iteration) - 1
+        start = self._starts[span]
+        cuts = self._cuts[span]
+        repeats = self._spec.repeats
+        epoch, batch = divmod((iteration - start) // repeats, len(cuts) - 1)
         ids = self.epoch(span, epoch)[cuts[batch] : cuts[batch + 1]]
         task = bisect_right(self._nominal_ends, cuts[batch]) if self._online else span
-        return Tick(ids, tick // repeats, tick % repeats, task, (tick - start, self._starts[span + 1] - start))
+        return Iteration(
+            ids, iteration // repeats, iteration % repeats, task, (iteration - start, self._starts[span + 1] - start)
+        )
 
     def batch_sizes(self) -> list[list[int]]:
         """Of all batches in order, span by span."""
         return [np.diff(cuts).tolist() * self._spec.epochs for cuts in self._cuts]
 
-    def rows_due(self, ticks_done: int) -> int:
-        return bisect_right(self.ends, ticks_done)
+    def rows_due(self, iterations_done: int) -> int:
+        return bisect_right(self.ends, iterations_done)
 
     def first_pass(self) -> np.ndarray:
         """Every image's id, in the order of its first arrival."""

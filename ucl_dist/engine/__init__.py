@@ -1,0 +1,1 @@
+"""One training step, on any number of ranks. It knows no method's name."""

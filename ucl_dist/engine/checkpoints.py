@@ -12,12 +12,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ucl_dist.errors import RunError, UserError
-from ucl_dist.storage import check_format, file_digest, replacing, writing
+from ucl_dist.runtime.errors import RunError, UserError
+from ucl_dist.runtime.storage import check_format, file_digest, replacing, writing
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 KEPT = 2
 # A serial number, the step, and a checksum of the file.
 NAME = re.compile(r"(\d+)-step(\d+)-([0-9a-f]{12})\.safetensors")
@@ -30,7 +30,8 @@ def serialise(tensors: dict[str, Tensor], state: dict[str, Any]) -> bytes:
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
-    if broken := [name for name, tensor in copies.items() if not tensor.isfinite().all()]:
+    broken = [name for name, tensor in copies.items() if not tensor.isfinite().all()]
+    if broken:
         raise RunError(f"{broken[0]} is not finite, so nothing was saved. Lower optimizer.lr.")
     return safetensors.torch.save(copies, {"ucl_dist": json.dumps({"format": FORMAT, **state})})
 
@@ -62,7 +63,8 @@ class Checkpoints:
         return sorted(((path, match) for path, match in matches if match), key=lambda found: int(found[1][1]))
 
     def save(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-        content, earlier = serialise(tensors, state), self._listed()
+        content = serialise(tensors, state)
+        earlier = self._listed()
         serial = int(earlier[-1][1][1]) + 1 if earlier else 0
         with writing(self.folder):
             for abandoned in self.folder.glob(".*.partial"):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch._inductor import config as inductor
 
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.errors import RunError, UserError
-from ucl_dist.reporting.console import not_in_silence
+from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,10 @@ import platform
 
 from torch import Tensor, nn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_USUAL_TRIM_THRESHOLD, _USUAL_MMAP_MAX = 128 * 1024, 65536
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_USUAL_TRIM_THRESHOLD = 128 * 1024
+_USUAL_MMAP_MAX = 65536
 
 
 def keep_freed_memory(keep: bool) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Views
-from ucl_dist.data.pixels import Pixels, upload
-from ucl_dist.data.recipes import DRAWS, random_recipes
-from ucl_dist.data.views import render
+from ucl_dist.data.views.pixels import Pixels, upload
+from ucl_dist.data.views.recipes import DRAWS, random_recipes
+from ucl_dist.data.views.render import render
 from ucl_dist.engine.crops import Crops
-from ucl_dist.seeds import generator
+from ucl_dist.runtime.seeds import generator
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,16 @@ class Cropper:
         self._compiled = compiled
         self._at_once = at_once
 
-    def make(self, sets: Sequence[Crops], rows: np.ndarray, tick: int, dtype: torch.dtype) -> tuple[Tensor, np.ndarray]:
+    def make(
+        self, sets: Sequence[Crops], rows: np.ndarray, iteration: int, dtype: torch.dtype
+    ) -> tuple[Tensor, np.ndarray]:
         """[rows, 3, size, size] in channels-last, and the ids that were read. Rows are numbered as in a `Layout`."""
         layers = _layers(sets, rows)
         sources: dict[int, tuple[Tensor, np.ndarray]] = {}  # for each layer, crops and its rows among them
         read = [np.empty(0, np.int64)]
         for views in dict.fromkeys(layer.crops.views for layer in layers):
             alike = {i: layer for i, layer in enumerate(layers) if layer.crops.views == views}
-            ids, draws, picks = self._distinct([*alike.values()], tick)
+            ids, draws, picks = self._distinct([*alike.values()], iteration)
             crops = self.render(ids, draws, views, dtype)
             sources.update((i, (crops, pick)) for i, pick in zip(alike, picks, strict=True))
             read.append(ids)
@@ -56,7 +58,8 @@ class Cropper:
         result = torch.empty(len(rows), size, size, 3, dtype=dtype, device=self._device).permute(0, 3, 1, 2)
         for i, layer in enumerate(layers):
             crops, pick = sources[i]
-            own, places = crops[self._index(pick)], self._index(layer.places)
+            own = crops[self._index(pick)]
+            places = self._index(layer.places)
             result[places] = own if layer.share is None else torch.lerp(result[places], own, layer.share)
         return result, np.concatenate(read)
 
@@ -65,10 +68,10 @@ class Cropper:
         recipes = random_recipes(draws, images, views)
         return render(images, recipes, views, self._config.data.size, dtype, self._compiled, self._at_once)
 
-    def _distinct(self, layers: list[_Layer], tick: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    def _distinct(self, layers: list[_Layer], iteration: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""
         ids = np.concatenate([layer.crops.ids[layer.rows // layer.crops.views.count] for layer in layers])
-        draws = np.concatenate([self._draws(layer, tick) for layer in layers])
+        draws = np.concatenate([self._draws(layer, iteration) for layer in layers])
         if len(layers) == 1:
             return ids, draws, [np.arange(len(ids))]
         purposes = [layer.crops.purpose for layer in layers]
@@ -79,8 +82,8 @@ class Cropper:
         kept = np.sort(first)
         return ids[kept], draws[kept], np.split(np.searchsorted(kept, first[kind]), np.cumsum(lengths)[:-1])
 
-    def _draws(self, layer: _Layer, tick: int) -> np.ndarray:
-        rng = generator(self._config.seed, f"views {layer.crops.purpose}", tick)
+    def _draws(self, layer: _Layer, iteration: int) -> np.ndarray:
+        rng = generator(self._config.seed, f"views {layer.crops.purpose}", iteration)
         return rng.random((layer.rows.max() + 1, DRAWS))[layer.rows]
 
     def _index(self, rows: np.ndarray) -> Tensor | slice:
@@ -89,7 +92,8 @@ class Cropper:
 
 
 def _layers(sets: Sequence[Crops], rows: np.ndarray) -> list[_Layer]:
-    layers, start = [], 0
+    layers = []
+    start = 0
     for crops in sets:
         stop = start + len(crops.ids) * crops.views.count
         places = np.flatnonzero((rows >= start) & (rows < stop))

@@ -56,7 +56,9 @@ def lay_out(
     np.add.at(table, (owner, group), 1)
 
     limit = micro_batch or len(view)
-    passes, first, padded = [], 0, False
+    passes = []
+    first = 0
+    padded = False
     while first < table.shape[1]:
         fitting = int((table[:, first:].cumsum(1).max(0) <= limit).sum())
         stop = first + max(1, fitting)

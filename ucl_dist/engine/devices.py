@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from ucl_dist.config.schema import Train
-from ucl_dist.errors import UserError
+from ucl_dist.runtime.errors import UserError
 
 INSTALL = "pip install --force-reinstall {} --index-url https://download.pytorch.org/whl/{}"
 # PyTorch 2.14 is the last release with a build for CUDA 12, which alone has kernels for Maxwell, Pascal and Volta.
@@ -30,7 +30,9 @@ def uses_gpu(train: Train) -> bool:
     with warnings.catch_warnings(action="ignore"):  # they say less than the errors below
         if torch.cuda.is_available():
             return True
-        if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and (problem := _why_unavailable()):
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        problem = None if hidden else _why_unavailable()
+        if problem:
             raise UserError(f"{problem}\n{OR_CPU}")
     if train.device == "cuda":
         raise UserError("train.device=cuda, and there is no GPU here.")
@@ -75,7 +77,8 @@ def _why_unavailable() -> str | None:
         cause = str(error).partition("\n")[0]
     listed = _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
     capability = min((int(a + b) for a, b in re.findall(r"^(\d+)\.(\d)$", listed, re.M)), default=None)
-    if old := re.search(r"found version (\d+)", cause):
+    old = re.search(r"found version (\d+)", cause)
+    if old:
         driver = int(old[1])
         return (
             f"The NVIDIA driver is for CUDA {driver // 1000}.{driver % 1000 // 10}, and PyTorch {torch.__version__} "
@@ -92,7 +95,8 @@ def _why_unavailable() -> str | None:
 
 def _remedy(driver: int | None, capability: int | None) -> str:
     """For the driver's major CUDA version, and a compute capability such as 75, as far as they are known."""
-    driver, capability = driver or 13, capability or 90
+    driver = driver or 13
+    capability = capability or 90
     if capability < 50:
         return "No release of PyTorch that ucl-dist works with supports that GPU."
     if driver < 12 or (driver == 12 and capability >= 100):

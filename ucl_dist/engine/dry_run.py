@@ -9,18 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from ucl_dist.config import Config
-from ucl_dist.data.manifest import Manifest
-from ucl_dist.data.pixels import resident_bytes
 from ucl_dist.data.samples import select
-from ucl_dist.data.streams import Stream, Tick
+from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.data.streams import Iteration, Stream
+from ucl_dist.data.views.pixels import resident_bytes
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.encoding import Encoding
 from ucl_dist.engine.imagined import ImaginedCropper, ImaginedMemory, ImaginedPixels, ImaginedRanks
-from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.learner import Learner, Parts
 from ucl_dist.engine.meter import Meter
 from ucl_dist.engine.step import Step
 from ucl_dist.engine.trainer import Outcome, Trainer
-from ucl_dist.registry import Registry
 
 
 class NeedsValuesError(Exception):
@@ -39,13 +38,14 @@ class StepCost:
 
 
 class DryRun:
-    """It has a learner of its own, as that is in the last task."""
+    """A run without pixels or a device. It builds a learner of its own, and brings that to the last task."""
 
-    def __init__(self, config: Config, manifest: Manifest, device_type: str, precision: str) -> None:
+    def __init__(self, config: Config, parts: Parts, manifest: Manifest, device_type: str, precision: str) -> None:
         self.config = config.model_copy(update={"model": config.model.model_copy(update={"pretrained": False})})
         self.samples = select(manifest, config)
         self.stream = Stream(config, self.samples.train)
         self.failures: set[str] = set()  # hooks that need values, and so are left out
+        self._parts = parts
         self._manifest = manifest
         self._device_type = device_type
         self._precision = precision
@@ -54,7 +54,7 @@ class DryRun:
     @cached_property
     def _learner(self) -> Learner:
         tasks = len(self.samples.train)
-        learner = Learner(self.config, Registry(self.config.plugins), len(self.samples.classes), tasks)
+        learner = Learner(self.config, self._parts, len(self.samples.classes), tasks)
         for task in range(tasks if self.config.knows_tasks else 0):
             learner.start_task(task)
         for hooks in learner.hooks:
@@ -92,24 +92,26 @@ class DryRun:
         return self._costs[ranks, micro_batch]
 
     def _measure(self, ranks: int, micro_batch: int | None, after_a_step: bool) -> StepCost:
-        config, trainer = self.config, self._trainer(ranks, micro_batch)
-        learner, outcomes = trainer.learner, list[Outcome]()
+        config = self.config
+        trainer = self._trainer(ranks, micro_batch)
+        learner = trainer.learner
+        outcomes = list[Outcome]()
         weights = sum(tensor.nbytes for tensor in (*learner.parameters(), *learner.buffers()))
         buckets = sum(parameter.nbytes for parameter in learner.trainable()) if ranks > 1 else 0  # DDP's
         state = {module: dict(module._buffers) for module in learner.modules()}
 
         # The largest batch, in the middle of the last task, with a memory as full as it gets.
         size = max(map(max, self.stream.batch_sizes()))
-        last = self.stream.at(self.stream.ticks - 1)
-        tick = replace(last, ids=np.resize(last.ids, size), progress=(1, 3))
+        last = self.stream.at(self.stream.iterations - 1)
+        iteration = replace(last, ids=np.resize(last.ids, size), progress=(1, 3))
         with trainer.meter.running():
             trained = {name: weight.data for name, weight in learner.named_parameters() if weight.requires_grad}
             trainer.optimiser.load_state_dict(trained if config.optimizer.momentum else {})  # for its size
             if after_a_step:
-                trainer.step(replace(tick, repeat=config.stream.repeats - 1), tick.ids, outcomes.append)
+                trainer.step(replace(iteration, repeat=config.stream.repeats - 1), iteration.ids, outcomes.append)
             trainer.memory.fill(min(config.memory.capacity, self.stream.images))
             trainer.meter.restart()
-            trainer.step(replace(tick, repeat=0), tick.ids, outcomes.append)
+            trainer.step(replace(iteration, repeat=0), iteration.ids, outcomes.append)
         for module, buffers in state.items():  # a method may have replaced some by tensors without values
             module._buffers.update(buffers)
         peak = trainer.meter.peak + weights + buckets + resident_bytes(self._manifest)
@@ -117,44 +119,47 @@ class DryRun:
 
     def totals(self) -> tuple[int, int]:
         """The run's optimiser steps and crops. Batches that the methods would plan alike are planned once."""
-        config, trainer = self.config, self._trainer(1, None)
-        capacity, batch = config.memory.capacity, config.stream.batch
-        share = max(1, capacity // len(self.samples.train))
+        config = self.config
+        trainer = self._trainer(1, None)
+        capacity = config.memory.capacity
+        batch = config.stream.batch
+        policy = trainer.memory.policy
         planned: dict[tuple[int, int, int], list[int]] = {}
-        steps = crops = arrived = ticks = 0
+        steps = crops = arrived = iterations = 0
         for span, sizes in enumerate(self.stream.batch_sizes()):
-            of_earlier_tasks = sum(min(share, size) for size in self.stream.sizes[:span])
             for size in sizes:
-                held = min(capacity, of_earlier_tasks if config.memory.policy == "per_task" else arrived)
+                held = policy.expected(capacity, arrived, self.stream.sizes, span) if policy else 0
                 if batch < held < capacity - size:  # enough for a draw, and not about to be full
                     held = batch
                 if (span, size, held) not in planned:
-                    planned[span, size, held] = trainer.plan_batch(self.stream.at(ticks), held)
+                    planned[span, size, held] = trainer.plan_batch(self.stream.at(iterations), held)
                 steps += len(planned[span, size, held])
                 crops += sum(planned[span, size, held])
                 arrived += size
-                ticks += config.stream.repeats
+                iterations += config.stream.repeats
         return steps, crops
 
 
 class _DryTrainer(Trainer):
+    """The real trainer, with a meter, and a memory that needs no values."""
+
     memory: ImaginedMemory
 
     def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray) -> None:
         super().__init__(learner, encoding, labels)
-        self.memory = ImaginedMemory(learner.config)
+        self.memory = ImaginedMemory(learner.config, learner.policy)
         self.meter = Meter()
 
-    def new_step(self, tick: Tick) -> Step:
-        return _DryStep(self, tick)
+    def new_step(self, iteration: Iteration) -> Step:
+        return _DryStep(self, iteration)
 
-    def plan_batch(self, tick: Tick, held: int) -> list[int]:
+    def plan_batch(self, iteration: Iteration, held: int) -> list[int]:
         """The crops of each step that a batch gets, when it arrives at a memory of `held` images."""
         self.memory.fill(held)
-        self.memory.arrive(tick.ids, tick.task)
+        self.memory.arrive(iteration.ids, iteration.task)
         counts = []
         for repeat in range(self.learner.config.stream.repeats):
-            step = self.new_step(replace(tick, repeat=repeat))
+            step = self.new_step(replace(iteration, repeat=repeat))
             for hooks in self.learner.hooks:
                 hooks.plan(step)
             if len(step.crops["main"].ids):
@@ -165,13 +170,14 @@ class _DryTrainer(Trainer):
 class _DryStep(Step):
     """A method may ask for hundreds of gradients in a step. Those of one size are traced once."""
 
-    def __init__(self, trainer: _DryTrainer, tick: Tick) -> None:
-        super().__init__(trainer, tick)
+    def __init__(self, trainer: _DryTrainer, iteration: Iteration) -> None:
+        super().__init__(trainer, iteration)
         self._meter = trainer.meter
         self._known: dict[tuple[int, int, bool], tuple[list[Tensor], np.ndarray]] = {}
 
     def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
-        meter, key = self._meter, (len(crops.ids), crops.views.count, batch_statistics)
+        meter = self._meter
+        key = (len(crops.ids), crops.views.count, batch_statistics)
         if key in self._known:
             gradients, work = self._known[key]
             meter.work += work

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ucl_dist.config import Config
-from ucl_dist.data.pixels import Pixels, upload
-from ucl_dist.data.recipes import central_recipes
-from ucl_dist.data.views import render
+from ucl_dist.data.views.pixels import Pixels, upload
+from ucl_dist.data.views.recipes import central_recipes
+from ucl_dist.data.views.render import render
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups, joined, statistics_frozen
 from ucl_dist.engine.cropping import Cropper
 from ucl_dist.engine.crops import Crops, Layout, lay_out
@@ -49,7 +49,10 @@ def collect(rows: Tensor, layout: Layout, ranks: Ranks) -> Tensor:
 
 
 class Encoding:
-    """Turns a step's plan into this rank's crops, and those into the features of all ranks' crops."""
+    """Turns a step's plan into this rank's crops, and those into the features of all ranks' crops.
+
+    It owns no weights: it runs whichever network it is given, for training, for a teacher or for evaluation.
+    """
 
     def __init__(
         self, config: Config, pixels: Pixels, ranks: Ranks, compiled: bool = False, micro_batch: int | None = None
@@ -61,13 +64,13 @@ class Encoding:
         self.micro_batch = micro_batch
         self.cropper = Cropper(config, pixels, ranks.device, compiled, micro_batch)
 
-    def batch(self, sets: Sequence[Crops], tick: int, precise: bool = False) -> Batch:
+    def batch(self, sets: Sequence[Crops], iteration: int, precise: bool = False) -> Batch:
         """Read and augment this rank's slice of `sets`."""
         ranks = self.ranks
         shapes = tuple((len(crops.ids), crops.views.count) for crops in sets)
         layout = lay_out(shapes, self.config.model.bn_views, self.micro_batch, ranks.rank, ranks.size)
         rows = np.concatenate([one.rows for one in layout.passes])
-        pixels, ids = self.cropper.make(sets, rows, tick, ranks.dtype if precise else ranks.compute_dtype)
+        pixels, ids = self.cropper.make(sets, rows, iteration, ranks.dtype if precise else ranks.compute_dtype)
         # A rank with no rows in a pass still goes through every layer, to join its collectives.
         passes = pixels.split([len(one.rows) for one in layout.passes])
         return Batch(shapes, layout, [x if len(x) else x.new_zeros(1, *x.shape[1:]) for x in passes], ids)
@@ -107,7 +110,7 @@ class Encoding:
         pixels: Tensor,
     ) -> Tensor:
         setting = partial(self._setting, groups, network, mixed=pixels.dtype != self.ranks.dtype)
-        # `track` yields once: a replay must not count the pass again.
+        # `track` is used up by the first call, so that a replay does not move the running statistics again.
         with setting(track=next(track, False)):
             if part is None:
                 return call(pixels)
@@ -127,20 +130,23 @@ class Encoding:
     @torch.no_grad()
     def embed_share(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
         """[images, width] for `ids[rank::size]`, unaugmented, in evaluation mode and without mixed precision."""
-        config, ranks, step = self.config, self.ranks, self.config.eval.batch
-        mine, result = ids[ranks.rank :: ranks.size], torch.empty(0)
+        config = self.config
+        ranks = self.ranks
+        batch = config.eval.batch
+        mine = ids[ranks.rank :: ranks.size]
+        result = torch.empty(0)
         with evaluating(network), ranks.autocast(False):
             # All ranks take as many turns, since `poll` is a collective.
-            for start in range(0, len(ids[:: ranks.size]), step):
+            for start in range(0, len(ids[:: ranks.size]), batch):
                 poll()
-                chunk = mine[start : start + step]
+                chunk = mine[start : start + batch]
                 images = self.pixels.get(chunk if len(chunk) else ids[:1])
-                self.pixels.prefetch(mine[start + step : start + 2 * step])
+                self.pixels.prefetch(mine[start + batch : start + 2 * batch])
                 recipes = central_recipes(images, config.eval.crop)
                 features = network(render(images, recipes, config.views, config.data.size, ranks.dtype))
                 if start == 0:
                     result = features.new_empty(len(mine), features.shape[1])
-                result[start : start + step] = features[: len(chunk)]
+                result[start : start + batch] = features[: len(chunk)]
         return result
 
     def embed(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:

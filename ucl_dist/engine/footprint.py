@@ -10,7 +10,7 @@ from torch import Tensor
 from ucl_dist.config import Config
 from ucl_dist.engine.dry_run import DryRun, StepCost
 from ucl_dist.engine.learner import Learner
-from ucl_dist.errors import UserError
+from ucl_dist.runtime.errors import UserError
 
 USABLE = 0.9  # of a device's memory. Gaps between tensors and the libraries' workspaces take the rest
 USABLE_IN_PARTS = 0.6  # recomputation frees tensors of many sizes, and the gaps between them reach a third of its peak
@@ -79,13 +79,15 @@ def surely_fits(learner: Learner, crop_bytes: int, ranks: int, memory: int) -> b
     return 2 * (crops * (crop_bytes + pixels) + 4 * weights) * (learner.tasks if grows else 1) < memory
 
 
-def crops_per_arrival(config: Config) -> int:
-    return config.views.count * (2 if "replay" in config.strategies else 1)
+def crops_per_arrival(learner: Learner) -> int:
+    replays = any(getattr(hooks, "replays", False) for hooks in learner.hooks)
+    return learner.config.views.count * (2 if replays else 1)
 
 
 def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
     """The activations that the backbone keeps for its backward pass, measured on the CPU."""
-    backbone, size = copy.deepcopy(learner.backbone).to("cpu", torch.float32), learner.config.data.size
+    backbone = copy.deepcopy(learner.backbone).to("cpu", torch.float32)
+    size = learner.config.data.size
     weights = {parameter.data_ptr() for parameter in backbone.parameters()}
     kept: dict[int, int] = {}
 
@@ -119,6 +121,7 @@ def out_of_memory(rows: int, micro_batch: int | None) -> UserError:
     if not rows:
         return UserError("The device ran out of memory outside a step. Lower eval.batch, which changes no result.")
     lines = [f"The device ran out of memory, with {rows:,} crops of a step. Is another program using it?"]
-    if smaller := min(rows, micro_batch or rows) // 2:
+    smaller = min(rows, micro_batch or rows) // 2
+    if smaller:
         lines.append(f"train.micro_batch={smaller} takes less, and does not change the result.")
     return UserError("\n".join([*lines, f"Failing that, use more devices, or {SMALLER_EXPERIMENT}."]))

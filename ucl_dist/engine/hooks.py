@@ -16,7 +16,23 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=nn.Module)
 
 
-class Hooks(nn.Module):
+class Declares:
+    """What the engine may assume of a method. A subclass says it anew, since it may do more than its parent."""
+
+    # The optional keys that it reads. None stands for `config.usage.ANYTHING`.
+    reads: ClassVar[tuple[str, ...] | None] = None
+    # It neither hooks into the projector nor differentiates through it, so the ranks may split the projector's rows.
+    leaves_projector_alone: ClassVar[bool] = False
+    # A built-in method raises this when a correction changes its numbers. A plug-in is known by its source.
+    revision: ClassVar[int] = 1
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.reads = vars(cls).get("reads")
+        cls.leaves_projector_alone = vars(cls).get("leaves_projector_alone", False)
+
+
+class Hooks(nn.Module, Declares):
     """Plain tensor code for one device. Parameters are trained; they and buffers go into checkpoints.
 
     Keep all that must outlast a step in those, and do not keep the learner.
@@ -33,6 +49,16 @@ class Hooks(nn.Module):
     def refusal(cls, config: config.Config, objective: Any) -> str | None:
         """Why this cannot run under `config` with that objective class, or None."""
         return None
+
+    @classmethod
+    def clash(cls, other: Any, name: str, options: Any) -> str | None:
+        """Why this cannot run beside another method, given its class, its name and its options. Or None."""
+        if cls.copies_backbone and getattr(other, "grows_backbone", False):
+            return f"it follows one backbone, and {name} adds one a task"
+        return None
+
+    def check_stream(self, learner: Learner, images: int) -> None:
+        """Raise a UserError if a stream of so many images will not do."""
 
     def start_task(self, learner: Learner, task: int) -> None:
         """Offline only. The one place to add modules: a resume repeats it, then loads their state."""

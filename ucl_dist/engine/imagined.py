@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Views
-from ucl_dist.data.pixels import Pixels
-from ucl_dist.data.views import chunk_length
+from ucl_dist.data.views.pixels import Pixels
+from ucl_dist.data.views.render import chunk_length
 from ucl_dist.engine.cropping import Cropper
+from ucl_dist.engine.memory import Memory
 from ucl_dist.engine.ranks import DTYPES, Ranks
 from ucl_dist.engine.step import Step
-from ucl_dist.strategies.memory import Memory
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ class ImaginedRanks(Ranks):
     """The first of `size` ranks, which has the most rows. The CPU stands for its device."""
 
     def __init__(self, precision: str, size: int) -> None:
-        self.rank, self.size = 0, size
+        self.rank = 0
+        self.size = size
         self.device = torch.device("cpu")
         self.precision = precision
         self.compute_dtype = DTYPES[precision]
@@ -40,7 +41,7 @@ class ImaginedRanks(Ranks):
             return torch.autocast("cpu", enabled=False)
         return torch.autocast("cpu", self.compute_dtype, cache_enabled=False)
 
-    def once(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T]) -> T:
         return work()
 
     def prepare(self, model: nn.Module) -> nn.Module:
@@ -72,7 +73,8 @@ class ImaginedCropper(Cropper):
 
     def __init__(self, config: Config, at_once: int | None, device_type: str, largest: int) -> None:
         super().__init__(config, ImaginedPixels(), torch.device("cpu"), False, at_once)
-        self._device_type, self._largest = device_type, largest
+        self._device_type = device_type
+        self._largest = largest
 
     def render(self, ids: np.ndarray, draws: np.ndarray, views: Views, dtype: torch.dtype) -> Tensor:
         size = self._config.data.size
@@ -87,12 +89,11 @@ class ImaginedCropper(Cropper):
 class ImaginedMemory(Memory):
     """Every policy keeps as many images, so this one keeps the newest."""
 
-    def settle(self, step: Step) -> None:
-        self.keep(np.arange(len(self))[-self.capacity :])
+    def prune(self, step: Step) -> None:
+        self.keep(self.newest())
 
     def fill(self, count: int) -> None:
-        """With images of earlier tasks, each with a copy of what is stored for the first."""
-        if self.spec.policy != "none":
+        """With images of no task, each with a copy of what is stored for the first."""
+        if self.policy:
             self.arrive(np.zeros(1, np.int64), None)
             self.keep(np.zeros(count, np.int64))
-            self.tasks[:] = 0 if self.spec.policy != "per_task" else -1

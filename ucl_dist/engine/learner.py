@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ucl_dist.config import Config
+from ucl_dist.config.schema import Model
 from ucl_dist.engine.cpu import avoid_narrow_strides
 from ucl_dist.engine.hooks import Hooks
-from ucl_dist.errors import UserError, listing
-from ucl_dist.models.backbones import build_backbone, feature_width
-from ucl_dist.seeds import generator
+from ucl_dist.models.backbones import Backbone, build_backbone, feature_width, structure
+from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.runtime.seeds import generator
 
-if TYPE_CHECKING:
-    from ucl_dist.registry import Registry
+
+class Parts(Protocol):
+    """Where a learner finds its parts by name: the registry, which the engine does not import."""
+
+    objectives: dict[str, Any]
+    strategies: dict[str, Any]
+    policies: dict[str, Any]
+
+    def backbone(self, spec: Model) -> Backbone: ...
 
 
 def seed_torch(seed: int, purpose: str, *position: int) -> None:
@@ -24,15 +32,21 @@ def seed_torch(seed: int, purpose: str, *position: int) -> None:
 
 
 class Learner(nn.Module):
-    def __init__(self, config: Config, registry: Registry, classes: int, tasks: int) -> None:
+    """Owns all weights: the backbone, and the objective and the strategies with theirs. It takes no step itself."""
+
+    def __init__(self, config: Config, registry: Parts, classes: int, tasks: int) -> None:
         super().__init__()
-        self.config, self.classes, self.tasks = config, classes, tasks
+        self.config = config
+        self.classes = classes
+        self.tasks = tasks
         # Each part has its own seed, so that all methods start from the same backbone.
         seed_torch(config.seed, "backbone")
-        self.backbone = build_backbone(registry.backbone(config.model.backbone), config.model)
+        self.backbone = build_backbone(registry.backbone(config.model), config.model).train()
+        self._as_built = structure(self.backbone)
         self.width = feature_width(self.backbone, config.model.backbone, config.data.size)
         seed_torch(config.seed, "objective")
         self.objective = registry.objectives[config.objective.name](config.objective, self)
+        self.policy = None if config.memory.policy == "none" else registry.policies[config.memory.policy]()
         self.strategies = nn.ModuleDict()
         for name, options in config.strategies.items():
             seed_torch(config.seed, f"strategy {name}")
@@ -41,6 +55,11 @@ class Learner(nn.Module):
     @property
     def hooks(self) -> list[Hooks]:
         return [self.objective, *(cast(Hooks, strategy) for strategy in self.strategies.values())]
+
+    @property
+    def has_replaced_backbone(self) -> bool:
+        """Whether a method has made it another network than `model.backbone` names."""
+        return structure(self.backbone) != self._as_built
 
     def start_task(self, task: int) -> None:
         for name, hooks in zip(["objective", *self.strategies], self.hooks, strict=True):
@@ -58,7 +77,8 @@ class Learner(nn.Module):
 def load_weights(module: nn.Module, state: dict[str, Tensor]) -> None:
     """Strictly, except that BatchNorm's step counter is never stored."""
     missing, unexpected = module.load_state_dict(state, strict=False)
-    if wrong := [name for name in (*missing, *unexpected) if not name.endswith("num_batches_tracked")]:
+    wrong = [name for name in (*missing, *unexpected) if not name.endswith("num_batches_tracked")]
+    if wrong:
         raise UserError(f"The stored weights do not fit the model. They differ in {listing(wrong)}.")
 
 

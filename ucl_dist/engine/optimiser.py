@@ -22,12 +22,14 @@ class Optimiser:
     """Updates whichever of a model's parameters have a gradient. Momentum is kept by parameter name."""
 
     def __init__(self, spec: Optimizer, model: nn.Module) -> None:
-        self._spec, self._model = spec, model
+        self._spec = spec
+        self._model = model
         self.follow()
 
     def follow(self) -> None:
         """Take up the parameters that the model has now."""
-        spec, earlier = self._spec, self.sgd.state if hasattr(self, "sgd") else {}
+        spec = self._spec
+        earlier = self.sgd.state if hasattr(self, "sgd") else {}
         decay = spec.weight_decay if spec.name == "sgd" else 0
         parameters = list(self._model.parameters())
         self.sgd: torch.optim.SGD = torch.optim.SGD(parameters, spec.lr, spec.momentum, 0, decay, fused=True)
@@ -54,8 +56,10 @@ class Optimiser:
         """g <- min(eta |w| / ((|g| + wd |w| + 1e-8) lr), 1) (g + wd w), where neither norm is zero."""
         if not weights:
             return
-        gradients, decay = [cast(Tensor, weight.grad) for weight in weights], self._spec.weight_decay
-        w, g = torch.stack(torch._foreach_norm(weights)), torch.stack(torch._foreach_norm(gradients))
+        gradients = [cast(Tensor, weight.grad) for weight in weights]
+        decay = self._spec.weight_decay
+        w = torch.stack(torch._foreach_norm(weights))
+        g = torch.stack(torch._foreach_norm(gradients))
         trust = (self._spec.eta * w / ((g + decay * w + 1e-8) * lr)).clamp(max=1)
         # Weights of zero keep their gradient, and a gradient of zero stays zero.
         trust = torch.where(w > 0, trust, 1) * (g > 0)

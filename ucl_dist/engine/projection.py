@@ -3,20 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config import Config
-from ucl_dist.config.methods import OBJECTIVE_OPTIONS, STRATEGY_OPTIONS
-from ucl_dist.data.pixels import upload
+from ucl_dist.data.views.pixels import upload
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups
 from ucl_dist.engine.crops import lay_out
 from ucl_dist.engine.encoding import collect
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.models.heads import Head
-
-
-def splits_projector(config: Config, ranks: Ranks) -> bool:
-    """Only for built-in methods. A plug-in may hook into the projector, or differentiate through it."""
-    built_in = config.objective.name in OBJECTIVE_OPTIONS and config.strategies.keys() <= STRATEGY_OPTIONS.keys()
-    return built_in and ranks.size > 1
 
 
 def project(head: Head, features: Tensor, ranks: Ranks) -> Tensor:

@@ -19,11 +19,10 @@ from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DistributedDataParallel
 
 from ucl_dist.config.schema import Train
-from ucl_dist.data.build import cores
 from ucl_dist.engine import devices
-from ucl_dist.engine.cpu import keep_freed_memory
-from ucl_dist.errors import RunError, UserError
-from ucl_dist.reporting.console import not_in_silence
+from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.errors import RunError, UserError
+from ucl_dist.runtime.processes import cores
 
 T = TypeVar("T")
 
@@ -33,7 +32,10 @@ _hosts: Any = None  # a gloo group, for what goes between hosts and must not wai
 
 
 class Ranks:
-    """This process's place in a run: its rank, its device and its precision, and the collectives between ranks."""
+    """This process's place in a run: its rank, its device and its precision, and the collectives between ranks.
+
+    It knows nothing of images or methods. No other class calls `torch.distributed`.
+    """
 
     def __init__(self, train: Train) -> None:
         gpu = devices.uses_gpu(train)
@@ -51,7 +53,8 @@ class Ranks:
         self.compute_dtype = DTYPES[self.precision]
         self.dtype = torch.promote_types(self.compute_dtype, torch.float32)  # of weights, features and losses
 
-        # Accelerate's state is one for each process, and a process may do several runs.
+        # Accelerate's state is one for each process, and a process may do several runs. It has no public
+        # way to start afresh, so pyproject.toml keeps to the major version that has these.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", None)  # it would override ours, and scale the loss
@@ -67,12 +70,11 @@ class Ranks:
                 GradScalerKwargs(init_scale=1024.0, growth_interval=200),
             ],
         )
-        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
+        self.rank = self.accelerator.process_index
+        self.size = self.accelerator.num_processes
         self.device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
         if self.size != expected:
             raise RunError(f"WORLD_SIZE is {expected}, and Accelerate found {self.size} processes.")
-        if not gpu:
-            keep_freed_memory(True)
 
     @property
     def is_main(self) -> bool:
@@ -83,7 +85,7 @@ class Ranks:
             return torch.autocast(self.device.type, enabled=False)
         return self.accelerator.autocast()
 
-    def once(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on the main rank, however long it takes, and give all ranks its result or its message."""
         if self.size == 1:
             return work()
@@ -125,7 +127,8 @@ class Ranks:
         """The maximum of each value over the ranks. It goes between hosts, and never waits for a GPU."""
         if self.size == 1:
             return list(values)
-        dist.all_reduce(flags := torch.tensor(values), dist.ReduceOp.MAX, group=_hosts)
+        flags = torch.tensor(values)
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group=_hosts)
         return flags.tolist()
 
     def prepare(self, model: nn.Module) -> nn.Module:
@@ -156,7 +159,8 @@ class Ranks:
 
     def from_main(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.broadcast(tensor := tensor.contiguous(), 0)
+            tensor = tensor.contiguous()
+            dist.broadcast(tensor, 0)
         return tensor
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
@@ -200,7 +204,8 @@ def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Fut
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int], rank: int) -> Tensor:
-        ctx.counts, ctx.rank = counts, rank
+        ctx.counts = counts
+        ctx.rank = rank
         padded = rows.contiguous()
         if len(rows) < max(counts):
             padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
@@ -233,7 +238,8 @@ class _FanOut(torch.autograd.Function):
 
 def pick_gpu(environment: Mapping[str, str], visible: int) -> tuple[int, str]:
     """A rank's index among the GPUs that it sees, be they all of the node's or its own, and the backend."""
-    local_rank, local_ranks = int(environment["LOCAL_RANK"]), int(environment.get("LOCAL_WORLD_SIZE", 1))
+    local_rank = int(environment["LOCAL_RANK"])
+    local_ranks = int(environment.get("LOCAL_WORLD_SIZE", 1))
     on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))
     bound = any(name in environment for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"))
     # NCCL refuses two ranks on one GPU, which is how a distributed run is debugged on a workstation.

@@ -23,6 +23,8 @@ from ucl_dist.engine.stem import Stem, has_plain_stem
 
 @dataclass(frozen=True)
 class Recomputation:
+    """How one pass is recomputed."""
+
     groups: Groups
     part: int  # the most rows that go through the stem at a time
     replaying: Callable[[], AbstractContextManager[None]]  # the pass's precision and groups, with statistics frozen

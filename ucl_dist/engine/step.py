@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ucl_dist.data.pixels import upload
-from ucl_dist.data.streams import Tick
+from ucl_dist.data.streams import Iteration
+from ucl_dist.data.views.pixels import upload
 from ucl_dist.engine.batchnorm import statistics_frozen
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.optimiser import learning_rate
-from ucl_dist.engine.projection import project, splits_projector
-from ucl_dist.errors import UserError
-from ucl_dist.seeds import generator
+from ucl_dist.engine.projection import project
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.seeds import generator
 
 if TYPE_CHECKING:
     from ucl_dist.engine.encoding import Batch
+    from ucl_dist.engine.memory import Recalled
     from ucl_dist.engine.trainer import Trainer
-    from ucl_dist.strategies.memory import Recalled
 
 T = TypeVar("T")
 
@@ -35,18 +35,21 @@ class Step:
     features: dict[str, Tensor]  # the backbone's, for each set of crops: [images, views, width]
     embeddings: Tensor  # the objective's projector on the main features: [images, views, dim]
 
-    def __init__(self, trainer: Trainer, tick: Tick) -> None:
+    def __init__(self, trainer: Trainer, iteration: Iteration) -> None:
         config = trainer.learner.config
-        self._trainer, self._tick, self._batches = trainer, tick, dict[tuple[Crops, ...], "Batch"]()
-        self._position = tick.batch * config.stream.repeats + tick.repeat
-        self.learner, self.memory = trainer.learner, trainer.memory
-        self.arrivals = tick.ids  # the stream's batch
-        self.task = tick.task if config.knows_tasks else None
-        self.repeat = tick.repeat  # which of its batch's `stream.repeats` steps this is
-        self.last_repeat = tick.repeat == config.stream.repeats - 1
-        self.progress = tick.progress[0] / tick.progress[1]  # through the task, or through an online stream
-        self.lr = learning_rate(config.optimizer, *tick.progress)
-        self.crops = {"main": Crops(tick.ids, config.views)}
+        self._trainer = trainer
+        self._iteration = iteration
+        self._batches = dict[tuple[Crops, ...], "Batch"]()
+        self._position = iteration.batch * config.stream.repeats + iteration.repeat
+        self.learner = trainer.learner
+        self.memory = trainer.memory
+        self.arrivals = iteration.ids  # the stream's batch
+        self.task = iteration.task if config.knows_tasks else None
+        self.repeat = iteration.repeat  # which of its batch's `stream.repeats` steps this is
+        self.last_repeat = iteration.repeat == config.stream.repeats - 1
+        self.progress = iteration.progress[0] / iteration.progress[1]  # through the task, or through an online stream
+        self.lr = learning_rate(config.optimizer, *iteration.progress)
+        self.crops = {"main": Crops(iteration.ids, config.views)}
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend on the seed, the step and `purpose` alone."""
@@ -68,7 +71,7 @@ class Step:
 
     def decide(self, choose: Callable[[], T]) -> T:
         """Take a decision that compares floats. It is taken once, so that rounding cannot split the run."""
-        return self._trainer.ranks.once(choose)
+        return self._trainer.ranks.on_main(choose)
 
     def agreed(self, decision: Tensor) -> Tensor:
         """The same for a decision that is already a tensor, without leaving the device."""
@@ -93,7 +96,7 @@ class Step:
 
     def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
         """The gradient of the objective on other crops, for each of `learner.trainable()`."""
-        other = Step(self._trainer, replace(self._tick, ids=crops.ids))
+        other = Step(self._trainer, replace(self._iteration, ids=crops.ids))
         other.crops = {"main": crops}
         with (
             torch.enable_grad(),
@@ -129,10 +132,12 @@ class Step:
         self, track: bool = False, precise: bool = False, call: Callable[[Tensor], Tensor] | None = None
     ) -> None:
         """The fused pass over all crops, then the projector."""
-        ranks, batch = self._trainer.ranks, self.batch([*self.crops.values()], precise)
+        ranks = self._trainer.ranks
+        batch = self.batch([*self.crops.values()], precise)
         features = self._trainer.encoding.features(batch, self.learner.backbone, track, call)
         self.features = dict(zip(self.crops, features, strict=True))
-        head, main = self.learner.objective.projector, self.features["main"]
+        head = self.learner.objective.projector
+        main = self.features["main"]
         with nullcontext() if precise else ranks.autocast():
-            split = splits_projector(self.learner.config, ranks)
+            split = ranks.size > 1 and all(hooks.leaves_projector_alone for hooks in self.learner.hooks)
             self.embeddings = project(head, main, ranks) if split else head(main).to(ranks.dtype)

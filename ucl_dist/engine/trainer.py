@@ -12,18 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ucl_dist.data.streams import Tick
+from ucl_dist.data.streams import Iteration
 from ucl_dist.engine.compiling import CompiledBackbone
 from ucl_dist.engine.encoding import Encoding, evaluating
 from ucl_dist.engine.learner import Learner, load_weights, place, seed_torch
+from ucl_dist.engine.memory import Memory
 from ucl_dist.engine.optimiser import Optimiser
 from ucl_dist.engine.step import Step
-from ucl_dist.errors import UserError
-from ucl_dist.strategies.memory import Memory
+from ucl_dist.runtime.errors import UserError
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a step reports for the log."""
+
     crops: int
     lr: float
     values: dict[str, Tensor]  # `loss`, its terms as `loss.NAME`, and gradient statistics, still on the device
@@ -38,10 +40,10 @@ class _Model(nn.Module):
         self.learner = learner
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return _Reach.apply(loss(), *self.learner.trainable())
+        return _VisitsAllParameters.apply(loss(), *self.learner.trainable())
 
 
-class _Reach(torch.autograd.Function):
+class _VisitsAllParameters(torch.autograd.Function):
     """Makes the backward pass visit every parameter, since DDP would wait for one that a loss leaves out."""
 
     @staticmethod
@@ -55,16 +57,22 @@ class _Reach(torch.autograd.Function):
 
 
 class Trainer:
-    """Owns what a step changes besides the learner's weights: the optimiser, the memory and the loss scale."""
+    """Takes one step: it calls the learner's hooks around an encoding's forward pass, and updates the weights.
+
+    It owns what a step changes besides those: the optimiser, the memory and the loss scale. The loop walks the stream.
+    """
 
     def __init__(self, learner: Learner, encoding: Encoding, labels: np.ndarray) -> None:
-        self.learner, self.encoding, self.ranks, self.labels = learner, encoding, encoding.ranks, labels
-        self.memory = Memory(learner.config)
-        place(learner.train(), self.ranks.device, self.ranks.dtype)
+        self.learner = learner
+        self.encoding = encoding
+        self.ranks = encoding.ranks
+        self.labels = labels
+        self.memory = Memory(learner.config, learner.policy)
+        place(learner, self.ranks.device, self.ranks.dtype)
         self.optimiser = Optimiser(learner.config.optimizer, learner)
         self._scaler = self.ranks.accelerator.scaler
-        may_fall_back = learner.config.train.compile == "auto" and self.ranks.size == 1
-        self.compiled = CompiledBackbone(learner.backbone, may_fall_back) if encoding.compiled else None
+        self.compiled: CompiledBackbone | None = None
+        self._compile()
         self._last_gradient: Tensor | None = None
         self._prepared: list[int] = []
         self._model: nn.Module | None = None
@@ -72,20 +80,29 @@ class Trainer:
 
     def start_task(self, task: int) -> None:
         self.learner.start_task(task)
-        place(self.learner.train(), self.ranks.device, self.ranks.dtype)
+        place(self.learner, self.ranks.device, self.ranks.dtype)
         self.optimiser.follow()
+        self._compile()
 
-    def new_step(self, tick: Tick) -> Step:
-        return Step(self, tick)
+    def _compile(self) -> None:
+        """Again, if a method has replaced the backbone."""
+        backbone = self.learner.backbone
+        if self.encoding.compiled and (self.compiled is None or self.compiled.backbone is not backbone):
+            may_fall_back = self.learner.config.train.compile == "auto" and self.ranks.size == 1
+            self.compiled = CompiledBackbone(backbone, may_fall_back)
 
-    def step(self, tick: Tick, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
+    def new_step(self, iteration: Iteration) -> Step:
+        return Step(self, iteration)
+
+    def step(self, iteration: Iteration, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
         """`record` hears of the step before the update, and not at all if the plan is left empty."""
-        step = self.new_step(tick)
+        step = self.new_step(iteration)
         hooks = self.learner.hooks
-        done, total = tick.progress
+        done, total = iteration.progress
         if step.task is not None and done == 0:
             self.start_task(step.task)
-        seed_torch(self.learner.config.seed, "step", tick.batch, tick.repeat)  # for dropout in a plug-in's head
+        # For dropout in a plug-in's head.
+        seed_torch(self.learner.config.seed, "step", iteration.batch, iteration.repeat)
         if step.repeat == 0:
             self.memory.arrive(step.arrivals, step.task)
         for hook in hooks:
@@ -93,24 +110,27 @@ class Trainer:
         self.rows = math.ceil(step.crop_count / self.ranks.size)
         if len(step.crops["main"].ids):
             self._read_ahead(step, upcoming)
-            outcome = self._backward(step, tick)
+            outcome = self._backward(step, iteration)
             record(outcome)
             if not outcome.overflowed:
-                with torch.no_grad():
-                    for hook in hooks:
-                        hook.adjust_gradients(step)
-                    self.optimiser.step(step.lr)
-                    for hook in hooks:
-                        hook.after_step(step)
+                self._update(step)
             self.optimiser.sgd.zero_grad()
             self.memory.observe(step.crops["main"].ids, step.embeddings)
         self.rows = 0
         if step.last_repeat:
-            self.memory.settle(step)
+            self.memory.prune(step)
         if step.task is not None and done == total - 1:
             with torch.no_grad():
                 for hook in hooks:
                     hook.end_task(self.learner, step.task)
+
+    @torch.no_grad()
+    def _update(self, step: Step) -> None:
+        for hook in self.learner.hooks:
+            hook.adjust_gradients(step)
+        self.optimiser.step(step.lr)
+        for hook in self.learner.hooks:
+            hook.after_step(step)
 
     def _read_ahead(self, step: Step, upcoming: np.ndarray) -> None:
         """Start to read what this rank will crop in the next steps, if they are like this one."""
@@ -123,10 +143,10 @@ class Trainer:
             memory = self.memory
             self.encoding.pixels.hold(memory.ids[: len(memory) - (0 if step.repeat else memory.fresh)])
 
-    def _backward(self, step: Step, tick: Tick) -> Outcome:
+    def _backward(self, step: Step, iteration: Iteration) -> Outcome:
         terms: dict[str, Tensor] = {}
         # Only the usual shape is compiled: the first batch has nothing to replay, and a last one may be short.
-        usual = tick.batch > 0 and len(tick.ids) == self.learner.config.stream.batch
+        usual = iteration.batch > 0 and len(iteration.ids) == self.learner.config.stream.batch
         call = self.compiled if self.compiled and usual and self.compiled.serves(step.crop_count) else None
 
         def loss() -> Tensor:
@@ -163,12 +183,14 @@ class Trainer:
                 self._model = None
                 self.ranks.accelerator.free_memory()
                 gc.collect()  # the old wrapper's hooks go with it
-            self._model, self._prepared = self.ranks.prepare(_Model(self.learner)), trainable
+            self._model = self.ranks.prepare(_Model(self.learner))
+            self._prepared = trainable
         return self._model
 
     def _gradient_cosine(self) -> dict[str, Tensor]:
         gradient = torch.cat([p.grad.flatten() for p in self.learner.backbone.parameters() if p.grad is not None])
-        last, self._last_gradient = self._last_gradient, F.normalize(gradient, dim=0)
+        last = self._last_gradient
+        self._last_gradient = F.normalize(gradient, dim=0)
         comparable = last is not None and last.shape == gradient.shape
         return {"gradient_cosine": self._last_gradient @ last} if comparable else {}  # type: ignore[operator]
 

@@ -1,0 +1,1 @@
+"""Scoring an encoder: kNN, probes and the summaries of an accuracy matrix."""

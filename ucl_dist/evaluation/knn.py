@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ucl_dist.engine.ranks import Ranks
 
-QUERIES, BANK_ROWS = 1024, 32768  # similarities are held for this many of each at a time
+QUERIES = 1024
+BANK_ROWS = 32768  # similarities are held for this many of each at a time
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,19 @@ def predict(
 
     All ranks pass the same queries. `labels` is by id. Of equally near images, lower ids come first.
     """
-    ids, classes = torch.tensor(bank.ids, device=queries.device), int(labels.max()) + 1
+    ids = torch.tensor(bank.ids, device=queries.device)
+    classes = int(labels.max()) + 1
     # One buffer for all products: fresh ones leave gaps in the host's heap, several times their size in all.
-    buffer, predictions = queries.new_empty(min(len(queries), QUERIES) * min(len(ids), BANK_ROWS)), []
+    buffer = queries.new_empty(min(len(queries), QUERIES) * min(len(ids), BANK_ROWS))
+    predictions = []
     for chunk in queries.split(QUERIES):
         poll()
         cosines, neighbours = _nearest(chunk, bank.features, ids, k, buffer)
         if ranks.size > 1:
             shares = [ranks.gather(x[None], [1] * ranks.size).transpose(0, 1).flatten(1) for x in (cosines, neighbours)]
             cosines, neighbours = _best(shares[0], shares[1], k)
-        cosines, votes = cosines.cpu().double(), torch.zeros(len(chunk), classes, dtype=torch.float64)
+        cosines = cosines.cpu().double()
+        votes = torch.zeros(len(chunk), classes, dtype=torch.float64)
         weights = ((cosines - cosines.amax(1, keepdim=True)) / temperature).exp()  # padding weighs nothing
         votes.scatter_add_(1, torch.from_numpy(labels[neighbours.cpu().numpy()].clip(min=0)), weights)
         predictions.append(votes.argmax(1).numpy())
@@ -63,7 +67,8 @@ def _nearest(queries: Tensor, features: Tensor, ids: Tensor, k: int, buffer: Ten
         block = buffer[: len(queries) * len(rows)].view(len(queries), len(rows))
         block = torch.mm(queries, rows.T, out=block).float()
         values, columns = block.topk(min(k + 1, len(rows)))
-        if len(rows) > k and (tied := (values[:, k - 1] == values[:, k]).nonzero()[:, 0]).numel():
+        if len(rows) > k:
+            tied = (values[:, k - 1] == values[:, k]).nonzero()[:, 0]
             for some in tied.split(128):  # `topk` breaks ties as it likes
                 columns[some] = block[some].argsort(dim=1, descending=True, stable=True)[:, : k + 1]
         cosines, neighbours = _best(torch.cat([cosines, values], 1), torch.cat([neighbours, row_ids[columns]], 1), k)

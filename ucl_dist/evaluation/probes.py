@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import cosine_distances
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ucl_dist.seeds import generator
+from ucl_dist.runtime.seeds import generator
 
 CLUSTERED = 5000  # test images, as in SCALE: two of the methods are quadratic in them
 
@@ -29,8 +29,10 @@ def matched_accuracy(labels: np.ndarray, clusters: np.ndarray) -> float:
 def clustering(features: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """SCALE's three, with as many clusters as classes."""
     chosen = np.sort(generator(0, "clustering").permutation(len(labels))[:CLUSTERED])
-    features, labels = features[chosen], labels[chosen]
-    count, distances = len(np.unique(labels)), cosine_distances(features)
+    features = features[chosen]
+    labels = labels[chosen]
+    count = len(np.unique(labels))
+    distances = cosine_distances(features)
     affinity = np.exp(-distances / 2)
     np.fill_diagonal(affinity, 0)
     affinity /= affinity.sum(1, keepdims=True)

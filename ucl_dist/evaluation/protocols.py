@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from ucl_dist.config import Config
 from ucl_dist.data.samples import Samples
 from ucl_dist.engine.encoding import Encoding
-from ucl_dist.errors import RunError
 from ucl_dist.evaluation.knn import Bank, predict, unit_
 from ucl_dist.evaluation.metrics import summarise
+from ucl_dist.runtime.errors import RunError
 
 PROTOCOLS = ("all_classes", "seen_classes", "within_task")
 
 
-def has_columns(backbone: nn.Module) -> bool:
-    """Whether each task is scored by a network of its own, as in PNN."""
+def has_task_networks(backbone: nn.Module) -> bool:
+    """Whether each task is scored by a network of its own."""
     return hasattr(backbone, "for_task")
 
 
@@ -30,14 +30,17 @@ def score(
     poll: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """A row of accuracies for each protocol, None where it is undefined, after `seen` tasks."""
-    config, ranks, labels = encoding.config, encoding.ranks, samples.labels
+    config = encoding.config
+    ranks = encoding.ranks
+    labels = samples.labels
     bank_ids, test_ids = (
         np.split(ids, np.searchsorted(samples.column_of(ids), np.arange(1, samples.columns)))
         for ids in (samples.bank, samples.test)
     )
 
     def embed(network: nn.Module, bank: np.ndarray, test: np.ndarray) -> tuple[Bank, Tensor]:
-        share, queries = encoding.embed_share(network, bank, poll), encoding.embed(network, test, poll)
+        share = encoding.embed_share(network, bank, poll)
+        queries = encoding.embed(network, test, poll)
         if ranks.highest([int(not (share.norm().isfinite() and queries.norm().isfinite()))])[0]:
             raise RunError("The encoder's features are not finite, so it cannot be scored. Lower optimizer.lr.")
         return Bank(unit_(share), bank[ranks.rank :: ranks.size]), unit_(queries)
@@ -48,7 +51,7 @@ def score(
         return [100 * int(column.sum()) / len(column) for column in right]
 
     scores: dict[str, Any] = dict.fromkeys(PROTOCOLS)
-    if has_columns(backbone):
+    if has_task_networks(backbone):
         scores["within_task"] = []
         for task, (own_bank, own_test) in enumerate(zip(bank_ids, test_ids, strict=True)):
             bank, queries = embed(backbone.for_task(task), own_bank, own_test)  # type: ignore[operator]
@@ -81,15 +84,18 @@ def effective_rank(features: Tensor) -> float:
     return float(torch.special.entr(singular / singular.sum().clamp(min=1e-30)).sum().exp())
 
 
-def knn_results(evaluations: list[dict[str, Any]], config: Config, samples: Samples, columns: bool) -> dict[str, Any]:
+def knn_results(evaluations: list[dict[str, Any]], config: Config, samples: Samples) -> dict[str, Any]:
     """The `knn` section of results.json. The first evaluation is the untrained encoder's."""
-    untrained, rows = evaluations[0], [one for one in evaluations if one["row"] is not None]
+    untrained = evaluations[0]
+    rows = [one for one in evaluations if one["row"] is not None]
     sequential = samples.tasks_own_classes and not config.joint
+    # Where each task has a network of its own, there is no score over all classes, and nothing can be forgotten.
+    can_forget = untrained["all_classes"] is not None
     results: dict[str, Any] = dict.fromkeys(PROTOCOLS)
     for name in PROTOCOLS:
         if rows[-1][name] is not None:
             # In the end every class has been seen, so that is the untrained score to compare with.
             before = untrained["all_classes" if name == "seen_classes" else name]
-            results[name] = summarise([one[name] for one in rows], before, sequential, can_forget=not columns)
+            results[name] = summarise([one[name] for one in rows], before, sequential, can_forget)
             results[name].update(k=config.eval.k, temperature=config.eval.temperature)
     return results

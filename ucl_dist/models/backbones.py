@@ -1,77 +1,36 @@
-"""Backbones by name, and the check that one will give the same features on any number of processes."""
+"""What a backbone is, and the check that one will give the same features on any number of processes."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ucl_dist.config.schema import Model
-from ucl_dist.errors import UserError, need, unknown
-
-Factory = Callable[[Model], nn.Module]
-AUXILIARY = ("aux1", "aux2", "AuxLogits", "aux_logits", "transform_input")  # of GoogLeNet and Inception
+from ucl_dist.runtime.errors import UserError
 
 
-def factory(name: str, plugged_in: Mapping[str, Factory]) -> Factory:
-    library, _, architecture = name.partition("/")
-    if library == "torchvision":
-        from torchvision.models import list_models
+@dataclass(frozen=True)
+class Backbone:
+    """A kind of network. A plain function stands for one with these defaults."""
 
-        if architecture not in list_models():
-            raise unknown("torchvision model", architecture, list_models())
-        return _torchvision
-    if library == "timm":
-        need("timm", extra="timm")
-        import timm
-
-        if not timm.is_model(architecture):
-            raise unknown("timm model", architecture, timm.list_models())
-        return _timm
-    known = {"resnet18": _resnet, **plugged_in}
-    if name not in known:
-        others = f"Other networks are named as in torchvision/{name} or timm/{name}."
-        raise UserError(f"{unknown('backbone', name, known)} {others}")
-    return known[name]
+    build: Callable[[Model], nn.Module]  # from [crops, 3, size, size] to [crops, width]
+    reads: tuple[str, ...] | None = None  # as a method's
+    check: Callable[[Model], None] = lambda _: None  # raises a UserError for a section that it cannot build
+    source: Callable[[Model], list[str]] | None = None  # lines that build it as `model` without ucl-dist, for `export`
+    revision: int = 1
 
 
-def _resnet(spec: Model) -> nn.Module:
-    from ucl_dist.models.resnet import ResNet
-
-    return ResNet(spec)
-
-
-def _torchvision(spec: Model) -> nn.Module:
-    """Without its last linear layer, auxiliary heads, dropout and stochastic depth."""
-    from torchvision.models import get_model
-    from torchvision.ops import StochasticDepth
-
-    net = get_model(spec.backbone.partition("/")[2], weights="DEFAULT" if spec.pretrained else None)
-    for name in AUXILIARY:
-        if hasattr(net, name):
-            setattr(net, name, None)
-    for module in net.modules():
-        if isinstance(module, nn.Dropout | StochasticDepth):
-            module.p = 0.0
-    if last := last_linear(net):
-        net.set_submodule(last, nn.Identity())
-    return net
+def structure(network: nn.Module) -> list[tuple[str, type]]:
+    """Changes when a method replaces the network, or any of its layers by another kind."""
+    return [(name, type(module)) for name, module in network.named_modules()]
 
 
-def last_linear(net: nn.Module) -> str | None:
-    return next((name for name, module in reversed([*net.named_modules()]) if isinstance(module, nn.Linear)), None)
-
-
-def _timm(spec: Model) -> nn.Module:
-    import timm
-
-    return timm.create_model(spec.backbone.partition("/")[2], pretrained=spec.pretrained, num_classes=0)
-
-
-def build_backbone(make: Factory, spec: Model) -> nn.Module:
+def build_backbone(backbone: Backbone, spec: Model) -> nn.Module:
     try:
-        return make(spec)
+        return backbone.build(spec)
     except (OSError, RuntimeError) as error:
         if not spec.pretrained:
             raise
@@ -93,7 +52,8 @@ def feature_width(backbone: nn.Module, name: str, size: int) -> int:
     a, b, c = torch.randn(3, 1, 3, size, size)
     state = torch.get_rng_state()
     try:
-        one, other = trial(torch.cat([a, b])), trial(torch.cat([a, c]))
+        one = trial(torch.cat([a, b]))
+        other = trial(torch.cat([a, c]))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise UserError(f"The backbone {name} cannot take images of data.size={size}: {error}") from error
     if not isinstance(one, torch.Tensor) or one.ndim != 2:

@@ -31,7 +31,8 @@ class Head(nn.Module):
             ]
         layers.append(nn.Linear(widths[-2], widths[-1], bias or last is None))
         self.layers = nn.Sequential(*layers, *([last] if last else []))
-        self.bn_views, self.width = bn_views, widths[-1]
+        self.bn_views = bn_views
+        self.width = widths[-1]
 
     def forward(self, features: Tensor) -> Tensor:
         groups = features.split(self.bn_views or features.shape[1], dim=1)

@@ -49,6 +49,7 @@ class Progressive(nn.Module):
     def grow(self, spec: Model) -> None:
         self.requires_grad_(False)
         self.columns.append(Column(ResNet(spec), len(self.columns), spec))
+        self.train(self.training)
 
     def for_task(self, task: int) -> "Progressive":
         """The network that scores `task`: the newest, until that task has a column."""

@@ -4,6 +4,8 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
 from ucl_dist.config.schema import Model
+from ucl_dist.models.backbones import Backbone
+from ucl_dist.runtime.errors import UserError
 
 
 def stage(inputs: int, outputs: int, blocks: int, stride: int) -> nn.Sequential:
@@ -19,7 +21,8 @@ class ResNet(nn.Module):
 
     def __init__(self, spec: Model) -> None:
         super().__init__()
-        width, large = spec.width, spec.stem == "imagenet"
+        width = spec.width
+        large = spec.stem == "imagenet"
         self.conv1 = nn.Conv2d(3, width, *((7, 2, 3) if large else (3, 1, 1)), bias=False)
         self.bn1 = nn.BatchNorm2d(width)
         self.relu = nn.ReLU(inplace=True)
@@ -40,3 +43,28 @@ class ResNet(nn.Module):
 
     def forward(self, crops: Tensor) -> Tensor:
         return self.layer4(self.layer3(self.layer2(self.first_stage(crops)))).mean((2, 3))
+
+
+def _check(spec: Model) -> None:
+    if spec.pretrained:
+        raise UserError("model.pretrained needs a backbone such as torchvision/resnet18 or timm/resnet18.")
+
+
+def _source(spec: Model) -> list[str]:
+    lines = ["model = torchvision.models.resnet18()", "model.fc = torch.nn.Identity()"]
+    kernel = "3, 1, 1" if spec.stem == "cifar" else "7, 2, 3"
+    lines.append(f"model.conv1 = torch.nn.Conv2d(3, {spec.width}, {kernel}, bias=False)")
+    if spec.stem == "cifar":
+        lines.append("model.maxpool = torch.nn.Identity()")
+    if (spec.width, spec.blocks) != (64, 2):
+        lines.append(f"model.bn1, model.inplanes = torch.nn.BatchNorm2d({spec.width}), {spec.width}")
+        lines.append("block = torchvision.models.resnet.BasicBlock")
+        lines += [
+            f"model.layer{i + 1} = model._make_layer(block, {spec.width << i}, {spec.blocks}, {2 if i else 1})"
+            for i in range(4)
+        ]
+    return lines
+
+
+KEYS = ("model.stem", "model.width", "model.blocks", "model.zero_residual")
+BACKBONES = {"resnet18": Backbone(ResNet, reads=KEYS, check=_check, source=_source)}

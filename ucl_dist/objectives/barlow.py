@@ -2,11 +2,17 @@
 
 from torch import Tensor, nn
 
-from ucl_dist.config.methods import BarlowTwinsOptions
+from ucl_dist.config.schema import ObjectiveOptions, Weight
+from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
+
+
+class BarlowTwinsOptions(ObjectiveOptions):
+    off_diagonal: Weight = 0.005
+    """The weight of the redundancy term."""
 
 
 def barlow_twins(a: Tensor, b: Tensor, off_diagonal: float, correction: int = 1) -> Tensor:
@@ -20,6 +26,8 @@ def barlow_twins(a: Tensor, b: Tensor, off_diagonal: float, correction: int = 1)
 
 class BarlowTwins(Objective):
     Options = BarlowTwinsOptions
+    reads = PROJECTOR
+    leaves_projector_alone = True
 
     def __init__(self, options: BarlowTwinsOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -34,3 +42,6 @@ class BarlowTwins(Objective):
         weight = self.options.off_diagonal
         first, second = (barlow_twins(predicted[:, v], target[:, v], weight, correction=0) for v in (0, 1))
         return (first + second) / 2
+
+
+OBJECTIVES = {"barlow": BarlowTwins}

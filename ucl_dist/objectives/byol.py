@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ucl_dist.config.methods import BYOLOptions
+from ucl_dist.config.schema import ObjectiveOptions, Probability
+from ucl_dist.config.usage import PREDICTOR
 from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
@@ -14,12 +15,19 @@ from ucl_dist.objectives.objective import Objective
 from ucl_dist.objectives.simsiam import crossed_cosine
 
 
+class BYOLOptions(ObjectiveOptions):
+    momentum: Probability = 0.99
+    """The moving average's momentum. It rises to 1 over each task, or over an online stream."""
+
+
 class BYOL(Objective):
     """L = sum over both directions of 2 - 2 cos(predictor(z), the moving average's z of the other view)."""
 
     Options = BYOLOptions
     per_image = True
     copies_backbone = True
+    reads = PREDICTOR
+    leaves_projector_alone = True
 
     def __init__(self, options: BYOLOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -27,7 +35,8 @@ class BYOL(Objective):
         dim = model.projector_dim or 256
         self.projector = Head([learner.width, model.projector_hidden or 4096, dim], model.bn_views)
         self.predictor = Head([dim, model.predictor_hidden or 4096, dim], model.bn_views)
-        self.slow_backbone, self.slow_projector = frozen_copy(learner.backbone), frozen_copy(self.projector)
+        self.slow_backbone = frozen_copy(learner.backbone)
+        self.slow_projector = frozen_copy(self.projector)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         targets = self.slow_projector(step.encode(self.slow_backbone, ["main"])["main"])
@@ -41,3 +50,6 @@ class BYOL(Objective):
         # The average normalises by batch. Its running statistics serve only where the learner uses its own.
         for copy, buffer in zip(self.slow_backbone.buffers(), step.learner.backbone.buffers(), strict=True):
             copy.copy_(buffer)
+
+
+OBJECTIVES = {"byol": BYOL}

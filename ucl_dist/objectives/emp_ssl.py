@@ -3,10 +3,17 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.objectives.multi_crop import MultiCrop
 
 
 class EMPSSL(MultiCrop):
+    reads = PROJECTOR
+    leaves_projector_alone = True
+
     def invariance(self, z: Tensor) -> Tensor:
         """-mean over n, i of cos(z[i, n], mean_n z[i, n]), with no stop-gradient."""
         return -F.cosine_similarity(z, z.mean(1, keepdim=True), dim=-1).mean()
+
+
+OBJECTIVES = {"emp_ssl": EMPSSL}

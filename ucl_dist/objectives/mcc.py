@@ -4,8 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.methods import MCCOptions
-from ucl_dist.objectives.multi_crop import MultiCrop
+from ucl_dist.config.schema import Positive
+from ucl_dist.config.usage import PROJECTOR
+from ucl_dist.objectives.multi_crop import MultiCrop, MultiCropOptions
+
+
+class MCCOptions(MultiCropOptions):
+    temperature: Positive = 0.07
+    """The softmax's temperature."""
 
 
 def multi_crop_contrast(z: Tensor, temperature: float, leave_one_out: bool = False) -> Tensor:
@@ -24,11 +30,19 @@ def multi_crop_contrast(z: Tensor, temperature: float, leave_one_out: bool = Fal
 
 class MCC(MultiCrop):
     Options = MCCOptions
+    reads = PROJECTOR
+    leaves_projector_alone = True
 
     def invariance(self, z: Tensor) -> Tensor:
         return multi_crop_contrast(z, self.options.temperature)
 
 
 class LeaveOneOutMCC(MCC):
+    reads = PROJECTOR
+    leaves_projector_alone = True
+
     def invariance(self, z: Tensor) -> Tensor:
         return multi_crop_contrast(z, self.options.temperature, leave_one_out=True)
+
+
+OBJECTIVES = {"mcc": MCC, "mcc_loo": LeaveOneOutMCC}

@@ -7,11 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.methods import MultiCropOptions
+from ucl_dist.config.schema import ObjectiveOptions, Positive, Weight
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
+
+
+class MultiCropOptions(ObjectiveOptions):
+    weight: Weight = 200.0
+    """The weight of the term that draws an image's views together: the papers' lambda."""
+    tcr_weight: Weight = 1.0
+    """The weight of the total coding rate."""
+    epsilon: Positive = 0.2
+    """The coding rate's distortion. It enters unsquared."""
 
 
 def total_coding_rate(z: Tensor, epsilon: float) -> Tensor:

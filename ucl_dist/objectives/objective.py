@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ucl_dist.config import Config
-from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.models.heads import Head
 
@@ -14,7 +13,6 @@ from ucl_dist.models.heads import Head
 class Objective(Hooks):
     """A subclass sets `projector` and defines `loss`, which reads `step.embeddings`: [images, views, dim]."""
 
-    Options: ClassVar[type[ObjectiveOptions]] = ObjectiveOptions
     views: ClassVar[tuple[int, int | None]] = (2, 2)  # the fewest and the most that it takes
     supervised: ClassVar[bool] = False  # only then may it call `step.labels`
     per_image: ClassVar[bool] = False  # one image alone has a meaningful loss
@@ -32,6 +30,11 @@ class Objective(Hooks):
             return "it needs labels, and with data.labelled the training images have none"
         return None
 
+    @classmethod
+    def title(cls, config: Config, strategies: dict[str, Any]) -> str:
+        """The method's name in folders and tables, given the classes of its strategies."""
+        return "+".join([config.objective.name, *strategies])
+
     def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
-        """For CaSSLe: how far predicted embeddings are from the old model's. Both are [images, views, dim]."""
+        """For distillation: how far predicted embeddings are from the old model's. Both are [images, views, dim]."""
         return 2 - 2 * F.cosine_similarity(predicted, target, dim=-1).mean()

@@ -4,12 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.methods import SCALEOptions
+from ucl_dist.config.schema import ObjectiveOptions, Positive, Probability, Weight
+from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
+
+
+class SCALEOptions(ObjectiveOptions):
+    temperature: Positive = 0.1
+    """The contrast's temperature."""
+    threshold: Probability | None = None
+    """Where between the mean and the largest similarity positives begin. Default: 0.1, or 0.3 if i.i.d."""
+    forgetting: Weight = 0.15
+    """The forgetting loss as a share of the contrast on the first step, which fixes its weight."""
 
 
 def _others(similarity: Tensor) -> Tensor:
@@ -21,7 +31,8 @@ def _others(similarity: Tensor) -> Tensor:
 @torch.no_grad()
 def pseudo_positives(features: Tensor, stream: int, threshold: float) -> Tensor:
     """bool [images, images]: an image with itself, and pairs among the first `stream` that are unusually alike."""
-    count, unit = len(features), F.normalize(features, dim=-1)
+    count = len(features)
+    unit = F.normalize(features, dim=-1)
     affinity = _others(20 * torch.einsum("iad,jbd->abij", unit, unit))  # -(2 - 2 cos) / 0.1, up to a constant
     alike = ((affinity.softmax(-1) + affinity.softmax(-2)) / 2).mean((0, 1))
     mean = alike.sum() / (count * (count - 1))
@@ -48,6 +59,8 @@ def forgetting(z: Tensor, past: Tensor) -> Tensor:
 class SCALE(Objective):
     Options = SCALEOptions
     copies_backbone = True
+    reads = PROJECTOR
+    leaves_projector_alone = True
     weight: Tensor
 
     def __init__(self, options: SCALEOptions, learner: Learner) -> None:
@@ -64,7 +77,8 @@ class SCALE(Objective):
             self.past.load_state_dict(step.learner.backbone.state_dict())
 
     def loss(self, step: Step) -> dict[str, Tensor]:
-        z, stream = F.normalize(step.embeddings, dim=-1), len(step.arrivals)
+        z = F.normalize(step.embeddings, dim=-1)
+        stream = len(step.arrivals)
         positives = step.agreed(pseudo_positives(step.features["main"], stream, self.threshold))
         contrast = pseudo_contrast(z, positives, stream, self.options.temperature)
         past = self.projector(step.encode(self.past, ["main"], batch_statistics=False)["main"][:, :1])
@@ -73,3 +87,6 @@ class SCALE(Objective):
         first = (self.weight == 0) & (drift > 0)
         self.weight = torch.where(first, self.options.forgetting * contrast / drift, self.weight).detach()
         return {"contrast": contrast, "forgetting": self.weight * drift}
+
+
+OBJECTIVES = {"scale": SCALE}

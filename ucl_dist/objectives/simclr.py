@@ -4,11 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.methods import SimCLROptions
+from ucl_dist.config.schema import ObjectiveOptions, Positive
+from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
+
+
+class SimCLROptions(ObjectiveOptions):
+    temperature: Positive = 0.2
+    """The softmax's temperature."""
 
 
 def nt_xent(z: Tensor, temperature: float) -> Tensor:
@@ -21,6 +27,8 @@ def nt_xent(z: Tensor, temperature: float) -> Tensor:
 
 class SimCLR(Objective):
     Options = SimCLROptions
+    reads = PROJECTOR
+    leaves_projector_alone = True
 
     def __init__(self, options: SimCLROptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -33,5 +41,9 @@ class SimCLR(Objective):
 
     def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
         new, old = (F.normalize(z, dim=-1).flatten(0, 1) for z in (predicted, target))
-        logits, same = new @ old.T / self.options.temperature, torch.arange(len(new), device=new.device)
+        logits = new @ old.T / self.options.temperature
+        same = torch.arange(len(new), device=new.device)
         return (F.cross_entropy(logits, same) + F.cross_entropy(logits.T, same)) / 2
+
+
+OBJECTIVES = {"simclr": SimCLR}

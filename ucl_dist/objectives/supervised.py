@@ -16,6 +16,8 @@ class Supervised(Objective):
     views = (1, None)
     supervised = True
     per_image = True
+    reads = ()
+    leaves_projector_alone = True
 
     def __init__(self, options: ObjectiveOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -25,3 +27,6 @@ class Supervised(Objective):
         logits = step.embeddings
         labels = step.labels(step.crops["main"].ids).repeat_interleave(logits.shape[1])
         return {"supervised": F.cross_entropy(logits.flatten(0, 1), labels)}
+
+
+OBJECTIVES = {"supervised": Supervised}

@@ -3,17 +3,29 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.methods import VICRegOptions
+from ucl_dist.config.schema import ObjectiveOptions, Weight
+from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
 
 
+class VICRegOptions(ObjectiveOptions):
+    invariance: Weight = 25.0
+    """The weight of the distance between views."""
+    variance: Weight = 25.0
+    """The weight of the hinge on each dimension's deviation, summed over both views."""
+    covariance: Weight = 1.0
+    """The weight of the covariances between dimensions."""
+
+
 class VICReg(Objective):
     """MSE between the views, plus for each view mean relu(1 - std) and the squared covariances over dim."""
 
     Options = VICRegOptions
+    reads = PROJECTOR
+    leaves_projector_alone = True
 
     def __init__(self, options: VICRegOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -35,3 +47,6 @@ class VICReg(Objective):
 
     def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
         return self.options.invariance * F.mse_loss(predicted, target)
+
+
+OBJECTIVES = {"vicreg": VICReg}

@@ -7,10 +7,22 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
 
-from ucl_dist.errors import UserError
+from ucl_dist.experiments.identity import (
+    CODE,
+    FINGERPRINT,
+    NAMES,
+    TASKS,
+    Identity,
+    benchmark_name,
+    differences,
+    method_name,
+    superseded,
+)
+from ucl_dist.experiments.migrations import SUBSETS
+from ucl_dist.experiments.runs import EVALUATION_FORMAT, Run, target_name
 from ucl_dist.reporting.published import Published, published_for
-from ucl_dist.runs import FORMAT, Identity, Run, benchmark_name, differences, identity_hash, method_name, target_name
-from ucl_dist.storage import read_json
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.storage import read_json
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +35,8 @@ SETTING = (
 
 @dataclass
 class Group:
+    """One row of a table: the runs that differ in nothing but the seed."""
+
     identity: Identity  # without the seed
     benchmark: str = ""
     method: str = ""
@@ -44,14 +58,16 @@ class Group:
 
 def compare(runs: Sequence[Run], protocol: str | None = None, on: str | None = None) -> list[Group]:
     """With `on`, the scores are those that `ucl-dist eval --on` left for each run's last encoder."""
-    groups: dict[str, Group] = {}
+    groups: list[Group] = []
     on = on and target_name(on)
     entries = [(run, *entry) for run in runs for entry in _scored(run, on)]
     for run, identity, results in sorted(entries, key=lambda entry: entry[2] is None):
         seed = identity.pop("seed")
-        group = groups.setdefault(
-            identity_hash(identity), Group(identity, dataset=run.record()["starts"][0]["dataset"])
-        )
+        alike = (group for group in groups if method_name(group.identity) == method_name(identity))
+        group = next((group for group in alike if not differences(group.identity, identity)), None)
+        if group is None:
+            group = Group(identity, dataset=run.record()["starts"][0]["dataset"])
+            groups.append(group)
         if seed in group.seeds:
             log.warning("Left out %s: another folder holds the same run.", run.path)
             continue
@@ -60,7 +76,8 @@ def compare(runs: Sequence[Run], protocol: str | None = None, on: str | None = N
             group.unfinished += 1
             continue
         name = protocol or results["headline"]
-        if knn := results["knn"][name]:
+        knn = results["knn"][name]
+        if knn:
             group.protocol = f"{name} kNN, k={knn['k']}, T={knn['temperature']}, {results['split']}"
             group.scores.append(knn)
             group.published = None if on else published_for(identity, results, name)
@@ -70,18 +87,23 @@ def compare(runs: Sequence[Run], protocol: str | None = None, on: str | None = N
         raise UserError(
             f"No run here has been scored with `ucl-dist eval --on {on}`." if on else "There are no runs here."
         )
-    _name([*groups.values()])
-    return sorted(groups.values(), key=lambda group: (group.benchmark, group.method))
+    _name(groups)
+    return sorted(groups, key=lambda group: (group.benchmark, group.method))
 
 
 def _scored(run: Run, on: str | None) -> Iterator[tuple[Identity, dict[str, Any] | None]]:
+    """Each score of a run, with all that it depends on. The fingerprint of the whole dataset stands for the tasks."""
+    record = run.record()
+    identity = {key: value for key, value in record["identity"].items() if key not in (TASKS, NAMES)}
     if on is None:
-        yield run.identity(), run.results() if run.finished else None
+        for own in run.all_results() if run.finished else [None]:
+            yield {**identity, **(own or record)["scoring"]}, own
         return
-    found = [read_json(path, FORMAT) for path in sorted((run.path / "evaluations").glob("*.json"))]
+    identity[FINGERPRINT] = record["scoring"][FINGERPRINT]
+    found = [read_json(path, EVALUATION_FORMAT) for path in sorted((run.path / "evaluations").glob("*.json"))]
     for results in {str(one["settings"]): one for one in found if one["on"] == on and one["last"]}.values():
         settings = {f"scored on {key}": value for key, value in results["settings"].items()}
-        yield {**run.identity(), **settings, "scored on": on}, results
+        yield {**identity, **settings, "scored on": on}, results
 
 
 def _name(groups: list[Group]) -> None:
@@ -103,17 +125,22 @@ def _name(groups: list[Group]) -> None:
     for group in groups:
         target = f" to {group.identity['scored on']}" if "scored on" in group.identity else ""
         group.benchmark = benchmark_name(group.identity) + target + suffixes[id(group)]
-    suffixes = tell_apart(lambda group: (group.benchmark, method_name(group.identity)), lambda key: True)
     for group in groups:
-        group.method = method_name(group.identity) + suffixes[id(group)]
+        marks = superseded(group.identity)
+        group.method = method_name(group.identity) + (f" [superseded: {', '.join(marks)}]" if marks else "")
+    suffixes = tell_apart(lambda group: (group.benchmark, group.method), lambda key: True)
+    for group in groups:
+        group.method += suffixes[id(group)]
 
 
 def _word(group: Group, key: str) -> str:
     value: Any = group.identity.get(key)
+    if key == SUBSETS:
+        return f"subsets {value or 'drawn by class'}"
     if key == "data fingerprint":
         return f"data {group.dataset} {value[:8]}"
     if key.endswith("fingerprint"):
         value = value[:8]
-    elif key == "plug-in source":
-        value = "+".join(source[:8] for source in value)
+    elif key.startswith(CODE) and value:
+        return f"{key.rpartition(' ')[2]} {value[:15]}"
     return f"{key}={value}"

@@ -16,8 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ucl_dist.evaluation.metrics import mean
 from ucl_dist.reporting.comparison import Group
-from ucl_dist.reporting.console import printable
-from ucl_dist.storage import replacing
+from ucl_dist.runtime.console import printable
+from ucl_dist.runtime.storage import replacing
 
 Results = dict[str, Any]
 Lines = Sequence[dict[str, Any]]
@@ -136,12 +136,14 @@ def _comparison(benchmark: str, groups: list[Group]) -> Figure:
     figure, (bars, curves) = panels(2, height=max(3.5, 1.5 + 0.3 * len(groups)))
     figure.suptitle(f"{benchmark}\n{groups[0].protocol}", wrap=True)
     for place, group in enumerate(groups):
-        colour, (centre, spread) = f"C{place}", group.spread("accuracy")
+        colour = f"C{place}"
+        centre, spread = group.spread("accuracy")
         bars.barh(place, centre or 0, xerr=spread, color=colour)
         bars.plot(group.spread("untrained")[0] or 0, place, "k|", markersize=14)
         if "matrix" in group.scores[0]:
             rows = np.array([[mean(row) for row in scores["matrix"]] for scores in group.scores], dtype=float)
-            centres, spreads = rows.mean(0), rows.std(0, ddof=len(rows) > 1)
+            centres = rows.mean(0)
+            spreads = rows.std(0, ddof=len(rows) > 1)
             ends = np.linspace(0, 1, len(centres) + 1)[1:]
             curves.plot(ends, centres, marker=".", color=colour)
             curves.fill_between(ends, centres - spreads, centres + spreads, color=colour, alpha=0.15, linewidth=0)

@@ -7,11 +7,12 @@ from html import escape
 
 from matplotlib.figure import Figure
 
+from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, benchmark_name, method_name
+from ucl_dist.experiments.runs import Run
 from ucl_dist.reporting import figures
-from ucl_dist.reporting.console import printable
 from ucl_dist.reporting.summary import percent, protocol_line
-from ucl_dist.runs import Run, benchmark_name, method_name
-from ucl_dist.storage import read_text, write_text
+from ucl_dist.runtime.console import printable
+from ucl_dist.runtime.storage import read_text, write_text
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 920px; margin: 2em auto; padding: 0 1em; }
@@ -51,7 +52,7 @@ def write_report(run: Run, results: figures.Results) -> None:
             ),
             *_plots(results, run.metrics()),
             "<h2>Record</h2>",
-            _text(f"Data fingerprint {identity['data fingerprint']}, encoding {identity['data encoding']}."),
+            _text(f"Data fingerprint {results['scoring'][FINGERPRINT]}, encoding {results['scoring'][ENCODING]}."),
             _table(["started", "hardware", "commit", "versions"], starts),
             _details("Classes", "\n".join(results["classes"])),
             _details("Config", read_text(run.path / "config.yaml")),
@@ -90,7 +91,8 @@ def _plots(results: figures.Results, lines: figures.Lines) -> Iterator[str]:
 
 
 def _plot(title: str, note: str, figure: Figure) -> str:
-    figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    drawing = io.BytesIO()
+    figure.savefig(drawing, format="svg", metadata={"Date": None, "Creator": None})
     source = base64.b64encode(drawing.getvalue()).decode()
     return f'<h2>{title}</h2>{_text(note)}<img alt="{title}" src="data:image/svg+xml;base64,{source}">'
 

@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ucl_dist.config import load_config
-from ucl_dist.runs import Identity, benchmark_name, differences, experiment, method_name
+from ucl_dist.experiments.identity import (
+    ENCODING,
+    FINGERPRINT,
+    TASKS,
+    Identity,
+    benchmark_name,
+    differences,
+    experiment,
+    method_name,
+    scoring_keys,
+)
+from ucl_dist.experiments.loading import load_config
 
 SPLITS = ("cifar10_split", "cifar100_split", "tinyimagenet_split")
 # Cheng et al., Tables 1 and 3: accuracy and forgetting on each of SPLITS, means of three runs.
@@ -43,14 +53,7 @@ IMAGES = dict(
     zip((*SPLITS, "imagenet100_seq"), [(50_000, 10_000)] * 2 + [(50_000, 5000), (120_000, 5000)], strict=True)
 )
 # What may differ from the presets in a run that still has the paper's settings.
-FREE = {
-    "seed",
-    "train.precision",
-    "train.gradient_cosine",
-    "eval.every_steps",
-    "data fingerprint",
-    "data encoding",
-}
+FREE = {"seed", "train.precision", TASKS, ENCODING, FINGERPRINT}
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,16 @@ def cheng(benchmark: str, method: str) -> Published | None:
 
 
 def published_for(identity: Identity, results: dict[str, Any], protocol: str) -> Published | None:
-    benchmark, method, images = benchmark_name(identity), method_name(identity), results["images"]
+    """`identity` also holds the scoring."""
+    benchmark = benchmark_name(identity)
+    method = method_name(identity)
+    images = results["images"]
     if results["class_list"] or (sum(images["stream"]), images["test"]) != IMAGES.get(benchmark):
         return None
     if benchmark in SPLITS:
-        figure, presets, keys = cheng(benchmark, method), method.split("+"), []
+        figure = cheng(benchmark, method)
+        presets = method.split("+")
+        keys = []
     else:
         weight = identity.get("objective.tcr_weight", -1)
         if weight not in IMAI:
@@ -92,9 +100,10 @@ def published_for(identity: Identity, results: dict[str, Any], protocol: str) ->
         figure = Published(
             IMAI[weight], None, "Imai et al., 2024, supplement; it does not state its evaluation protocol"
         )
-        presets, keys = [], [f"objective.tcr_weight={weight}"]
+        presets = []
+        keys = [f"objective.tcr_weight={weight}"]
     if figure is None:
         return None
     paper = load_config([benchmark, *presets], keys)
-    same = differences(experiment(paper), identity).keys() <= FREE
+    same = differences({**experiment(paper), **scoring_keys(paper)}, identity).keys() <= FREE
     return figure if same and protocol == paper.eval.headline else None

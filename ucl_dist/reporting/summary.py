@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 
 from ucl_dist.evaluation.metrics import mean
-from ucl_dist.reporting.console import console
+from ucl_dist.runtime.console import console
 
 
 def percent(value: float | None) -> str:

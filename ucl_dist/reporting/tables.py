@@ -10,8 +10,8 @@ from rich import box
 from rich.table import Table
 
 from ucl_dist.reporting.comparison import Group
-from ucl_dist.reporting.console import console
 from ucl_dist.reporting.summary import percent
+from ucl_dist.runtime.console import console
 
 MAIN = ("accuracy", "forgetting", "untrained")
 MORE = ("backward_transfer", "forward_transfer", "average_accuracy")
@@ -128,12 +128,14 @@ def comma_separated(groups: Sequence[Group], more: bool) -> str:
     def text(cell: str) -> str:
         return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell  # no formula
 
-    writer = csv.writer(output := io.StringIO(), lineterminator="\n")
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
     scores = [f"{key}{suffix}" for key in MAIN + MORE for suffix in ("", "_std")]
     published = ["published_accuracy", "published_forgetting", "published_note"]
     writer.writerow(["benchmark", "method", "protocol", "seeds", "unfinished", *scores, *published])
     for group in groups:
-        names, figure = map(text, (group.benchmark, group.method, group.protocol)), group.published
+        names = map(text, (group.benchmark, group.method, group.protocol))
+        figure = group.published
         values = [value for key in MAIN + MORE for value in group.spread(key)]
         paper = [figure.accuracy, figure.forgetting, figure.note] if figure else [None] * 3
         writer.writerow([*names, len(group.scores), group.unfinished, *values, *paper])

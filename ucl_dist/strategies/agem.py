@@ -16,6 +16,9 @@ class AGEM(Strategy):
     """Where the gradient g opposes the gradient r of a batch from the memory, use g - (g.r / r.r) r."""
 
     needs_memory = True
+    order = 70
+    reads = ()
+    leaves_projector_alone = True
 
     def adjust_gradients(self, step: Step) -> None:
         if len(step.recalled.ids) < 2:
@@ -25,3 +28,6 @@ class AGEM(Strategy):
         opposed = _dot(gradient, reference).clamp(max=0) / _dot(reference, reference).clamp(min=1e-30)
         for g, r in zip(gradient, reference, strict=True):
             g -= opposed * r
+
+
+STRATEGIES = {"agem": AGEM}

@@ -1,18 +1,27 @@
 """Alternate Task Discrimination (Cheng et al., 2024)."""
 
 from dataclasses import replace
+from typing import Literal, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ucl_dist.config.methods import ATDOptions
+from ucl_dist.config.schema import Options, Positive, Weight
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
-from ucl_dist.strategies.cassle import CaSSLe
 from ucl_dist.strategies.strategy import Strategy
+
+
+class ATDOptions(Options):
+    weight: Weight = 0.01
+    """The paper's lambda."""
+    scale: Positive = 10.0
+    """Cosines are multiplied by this to give logits."""
+    outputs: Literal["seen", "all"] = "seen"
+    """One output for each task so far, or for every task from the start."""
 
 
 def discrimination(features: Tensor, tasks: Tensor, prototypes: Tensor, scale: float) -> Tensor:
@@ -30,6 +39,9 @@ class ATD(Strategy):
     Options = ATDOptions
     needs_tasks = True
     needs_stream_rows = True
+    order = 90
+    reads = ()
+    leaves_projector_alone = True
     initial: Tensor
 
     def __init__(self, options: ATDOptions, learner: Learner) -> None:
@@ -57,14 +69,16 @@ class ATD(Strategy):
         features = step.encode(step.learner.backbone)
         previous = None
         for other in step.learner.strategies.values():
-            if isinstance(other, CaSSLe) and step.task:
+            teacher = cast(Strategy, other).teacher()
+            if teacher is not None:
                 name = self._stream(step)
-                previous = step.encode(other.old_backbone, [name])[name]
+                previous = step.encode(teacher, [name])[name]
         step.update(self.discriminator, lambda: self._loss(step, features, previous))
 
     def _loss(self, step: Step, features: dict[str, Tensor], previous: Tensor | None = None) -> Tensor:
         assert step.task is not None
-        count, current = len(step.arrivals), np.full(len(step.arrivals), step.task)
+        count = len(step.arrivals)
+        current = np.full(len(step.arrivals), step.task)
         sets = [(features[self._stream(step)][:count], current)]
         if len(step.recalled.ids):  # equation 11
             sets.append((features.get("atd_replay", features["main"][count:]), step.recalled.tasks))
@@ -77,3 +91,6 @@ class ATD(Strategy):
     @staticmethod
     def _stream(step: Step) -> str:
         return "atd_stream" if "atd_stream" in step.crops else "main"
+
+
+STRATEGIES = {"atd": ATD}

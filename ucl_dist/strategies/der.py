@@ -5,13 +5,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist import config
-from ucl_dist.config.methods import DEROptions
-from ucl_dist.config.schema import Views
+from ucl_dist.config.schema import Options, Views, Weight
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.strategies.strategy import Strategy
+
+
+class DEROptions(Options):
+    weight: Weight = 0.4
+    """The weight of the penalty."""
 
 
 class DER(Strategy):
@@ -23,6 +26,10 @@ class DER(Strategy):
     Options = DEROptions
     needs_memory = True
     needs_stream_rows = True
+    order = 60
+    stores_features = True
+    reads = ()
+    leaves_projector_alone = True
 
     def __init__(self, options: DEROptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -38,10 +45,10 @@ class DER(Strategy):
         )
 
     @classmethod
-    def refusal(cls, config: config.Config, objective: Any) -> str | None:
-        if "lump" in config.strategies:
-            return "it stores each arriving image's features, and lump shows the encoder only mixtures"
-        return super().refusal(config, objective)
+    def clash(cls, other: Any, name: str, options: Any) -> str | None:
+        if getattr(other, "mixes_images", False):
+            return f"it stores each arriving image's features, and {name} shows the encoder only mixtures"
+        return super().clash(other, name, options)
 
     def plan(self, step: Step) -> None:
         if len(step.recalled.ids):
@@ -55,3 +62,6 @@ class DER(Strategy):
             return {}
         now = objective.projector(step.features["der"]) if objective.supervised else step.features["der"]
         return {"der": self.options.weight * F.mse_loss(now[:, 0], step.memory.stored("der", step.recalled.slots))}
+
+
+STRATEGIES = {"der": DER}

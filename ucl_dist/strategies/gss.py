@@ -22,16 +22,23 @@ class GSS(Strategy):
 
     needs_memory = True
     needs_stream_rows = True
+    order = 50
+    replays = True
+    fills_memory = True
+    reads = ()
+    leaves_projector_alone = True
 
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:
         if not objective.per_image:
             return f"it compares the gradients of single images, and {config.objective.name} has no loss for one"
-        if config.memory.policy != "by_strategy":
-            return "it fills the memory itself, so it needs memory.policy=by_strategy"
-        if "replay" in config.strategies:
-            return "it replays already, so drop the replay strategy"
         return super().refusal(config, objective)
+
+    @classmethod
+    def clash(cls, other: Any, name: str, options: Any) -> str | None:
+        if getattr(other, "replays", False):
+            return f"it replays already, so drop {name}"
+        return super().clash(other, name, options)
 
     def plan(self, step: Step) -> None:
         main = step.crops["main"]
@@ -40,7 +47,8 @@ class GSS(Strategy):
     def after_step(self, step: Step) -> None:
         if not step.last_repeat:
             return
-        memory, count = step.memory, len(step.arrivals)
+        memory = step.memory
+        count = len(step.arrivals)
         old = len(memory) - count
         drawn = memory.draw(step, "gss").ids
         held = [self._direction(step, drawn[i : i + 1], f"held {i}") for i in range(len(drawn))]
@@ -52,7 +60,8 @@ class GSS(Strategy):
         batch_score = score(step.arrivals, "batch") if held else 0.1
         scores = np.array(memory.stored("gss", np.arange(old)).tolist() if old else [])
         scores = np.append(scores, np.full(count, batch_score))
-        kept, rng = np.arange(min(len(memory), memory.capacity)), step.rng("gss")
+        kept = np.arange(min(len(memory), memory.capacity))
+        rng = step.rng("gss")
         if held and batch_score < 1:
             for slot in range(len(kept), len(memory)):
                 scores[slot] = score(memory.ids[slot : slot + 1], f"new {slot}")
@@ -66,3 +75,6 @@ class GSS(Strategy):
     def _direction(step: Step, ids: np.ndarray, purpose: str) -> Tensor:
         crops = Crops(ids, step.crops["main"].views, f"gss {purpose}")
         return F.normalize(torch.cat([g.flatten() for g in step.gradient(crops, batch_statistics=False)]), dim=0)
+
+
+STRATEGIES = {"gss": GSS}

@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 
 from ucl_dist import config
-from ucl_dist.config.methods import LUMPOptions
+from ucl_dist.config.schema import Options, Positive
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.step import Step
 from ucl_dist.strategies.strategy import Strategy
+
+
+class LUMPOptions(Options):
+    alpha: Positive = 0.4
+    """The Beta distribution's parameter. One share is drawn for each step."""
 
 
 class LUMP(Strategy):
@@ -18,6 +23,10 @@ class LUMP(Strategy):
     Options = LUMPOptions
     needs_memory = True
     needs_stream_rows = True
+    order = 30
+    mixes_images = True
+    reads = ()
+    leaves_projector_alone = True
 
     @classmethod
     def refusal(cls, config: config.Config, objective: Any) -> str | None:
@@ -29,3 +38,6 @@ class LUMP(Strategy):
             partners = Crops(np.resize(step.recalled.ids, len(step.arrivals)), main.views, "replay")
             share = step.rng("lump").beta(self.options.alpha, self.options.alpha)
             step.crops["main"] = replace(main, blend=(partners, share))
+
+
+STRATEGIES = {"lump": LUMP}

@@ -1,7 +1,20 @@
 """Joint training: the upper bound, with nothing to forget."""
 
+from ucl_dist.config import Options
 from ucl_dist.strategies.strategy import Strategy
 
 
+class MultitaskOptions(Options):
+    joins_tasks = True
+
+
 class Multitask(Strategy):
-    """Its presence makes `config.joint` true, and the stream then shuffles all tasks together."""
+    """It has no hooks: the stream does the work."""
+
+    Options = MultitaskOptions
+    order = 10
+    reads = ()
+    leaves_projector_alone = True
+
+
+STRATEGIES = {"multitask": Multitask}

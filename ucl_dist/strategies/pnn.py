@@ -13,6 +13,9 @@ class PNN(Strategy):
 
     needs_tasks = True
     grows_backbone = True
+    order = 20
+    reads = ()
+    leaves_projector_alone = True
 
     def __init__(self, options: Options, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -22,11 +25,18 @@ class PNN(Strategy):
     def refusal(cls, config: Config, objective: Any) -> str | None:
         if config.model.backbone != "resnet18":
             return "its columns are built from model.backbone=resnet18"
-        if "der" in config.strategies:
-            return "der would tie a new column's features to those of another column"
         return super().refusal(config, objective)
+
+    @classmethod
+    def clash(cls, other: Any, name: str, options: Any) -> str | None:
+        if getattr(other, "stores_features", False):
+            return f"{name} would tie a new column's features to those of another column"
+        return super().clash(other, name, options)
 
     def start_task(self, learner: Learner, task: int) -> None:
         assert isinstance(learner.backbone, Progressive)
         if task > 0:
             learner.backbone.grow(learner.config.model)
+
+
+STRATEGIES = {"pnn": PNN}

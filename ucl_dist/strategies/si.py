@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor, nn
 
-from ucl_dist.config.methods import SIOptions
+from ucl_dist.config.schema import Options, Positive, Weight
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.strategies.strategy import Strategy
+
+
+class SIOptions(Options):
+    weight: Weight = 0.4
+    """The weight of the penalty: the paper's c."""
+    damping: Positive = 1.0
+    """Added to a weight's squared movement: the paper's xi."""
+    rate: Positive = 0.03
+    """A step adds this times the squared, clipped gradient to a weight's contribution."""
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:
@@ -23,6 +32,9 @@ class SI(Strategy):
     Options = SIOptions
     needs_tasks = True
     copies_backbone = True
+    order = 80
+    reads = ()
+    leaves_projector_alone = True
     anchor: Tensor
     importance: Tensor
     contribution: Tensor
@@ -48,3 +60,6 @@ class SI(Strategy):
         self.importance += self.contribution / ((weights - self.anchor).square() + self.options.damping)
         self.anchor.copy_(weights)
         self.contribution.zero_()
+
+
+STRATEGIES = {"si": SI}

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+from torch import nn
+
 from ucl_dist.config import Config
 from ucl_dist.engine.hooks import Hooks
 
@@ -11,8 +13,19 @@ class Strategy(Hooks):
 
     needs_tasks: ClassVar[bool] = False  # task ids or boundaries
     needs_memory: ClassVar[bool] = False
-    grows_backbone: ClassVar[bool] = False  # and so rules out whatever copies it
     needs_stream_rows: ClassVar[bool] = False  # the first rows of the main crops must be the arriving images
+    # What it does, which others may not go with.
+    grows_backbone: ClassVar[bool] = False
+    mixes_images: ClassVar[bool] = False  # the main crops no longer show one image each
+    replays: ClassVar[bool] = False  # it adds images from the memory to the main crops
+    stores_features: ClassVar[bool] = False  # beside the memory's images
+    fills_memory: ClassVar[bool] = False  # it calls `memory.keep`
+    order: ClassVar[int] = 100  # strategies' hooks run from the lowest to the highest, however a config names them
+
+    @classmethod
+    def drops_stream_rows(cls, options: Any) -> bool:
+        """Whether steps train on the memory alone."""
+        return False
 
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:
@@ -21,6 +34,14 @@ class Strategy(Hooks):
             return f"it needs task boundaries, and {setting}"
         if cls.needs_memory and config.memory.policy == "none":
             return "it needs a memory: set memory.policy"
-        if cls.needs_stream_rows and getattr(config.strategies.get("replay"), "memory_only", False):
-            return "it works on the arriving images, which strategies.replay.memory_only leaves out of the step"
+        return None
+
+    @classmethod
+    def clash(cls, other: Any, name: str, options: Any) -> str | None:
+        if cls.needs_stream_rows and issubclass(other, Strategy) and other.drops_stream_rows(options):
+            return f"it works on the arriving images, and {name} trains on the memory only"
+        return super().clash(other, name, options)
+
+    def teacher(self) -> nn.Module | None:
+        """The backbone as the last task left it, if this strategy keeps one."""
         return None

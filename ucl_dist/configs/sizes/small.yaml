@@ -1,9 +1,8 @@
 # A narrow network and fewer crops: learns something on two CPU cores in minutes.
-at_most:
-  data: {size: 64, per_class: 1000}
-  stream: {epochs: 10}
-  views: {count: 8}
-  model: {width: 16, blocks: 1, projector_hidden: 512, projector_dim: 128, predictor_hidden: 64}
+data: {size: 64, per_class: 1000}
+stream: {epochs: 10}
+views: {count: 8}
+model: {width: 16, blocks: 1, projector_hidden: 512, projector_dim: 128, predictor_hidden: 64}
 when:
   cifar_stem:  # which never halves the image before the first stage
-    at_most: {data.size: 24}
+    data: {size: 24}

@@ -1,0 +1,141 @@
+"""Laying presets, files and overrides over each other, so that what the user writes wins.
+
+From the bottom: the benchmark, a run's own config, the objective's preset, the other presets, the user's files, the
+sizes, and the command line. Only within one of these does the order in which they were named matter.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ucl_dist.config.presets import Layer, kind, preset_layers
+from ucl_dist.config.schema import DEFAULTS, Config
+from ucl_dist.config.text import Tree, flatten, parse_override
+from ucl_dist.runtime.errors import UserError
+
+# A method suits itself to these, as the benchmark and the user leave them. No method's preset sets them.
+SETTING = ("data.size", "stream.mode", "model.stem")
+CONDITIONS: dict[str, Callable[[Tree], bool]] = {
+    "online": lambda values: values["stream.mode"] == "online",
+    "large_images": lambda values: _number(values["data.size"]) > 32,
+    "photographs": lambda values: _number(values["data.size"]) > 64,
+    "cifar_stem": lambda values: values["model.stem"] == "cifar",
+    "no_memory": lambda values: values["memory.policy"] == "none",
+}
+TOP_LEVEL_KEYS = ("seed", "run_dir", "runs_dir", "plugins")
+
+
+class Stack:
+    """The keys that have been set so far, each with the layer that set it."""
+
+    def __init__(self) -> None:
+        self.tree: Tree = {}
+        self.sources: dict[str, Layer] = {}
+        self.notes: list[str] = []  # what the user should hear of
+
+    def value(self, key: str) -> Any:
+        return flatten(self.tree).get(key, DEFAULTS.get(key))
+
+    def set(self, keys: Tree, source: Layer) -> None:
+        flat = flatten(keys)
+        if "objective.name" in flat and flat["objective.name"] != self.value("objective.name"):
+            # The last objective's options go with it, except those that the user wrote.
+            for key, layer in list(self.sources.items()):
+                if key.startswith("objective.") and not layer.is_users:
+                    self.clear(key)
+        for key, value in flat.items():
+            section, name = self._section_of(key)
+            # `NAME: {}` switches a strategy on, and `train:` with nothing under it changes nothing.
+            is_section = key in Config.model_fields and key not in TOP_LEVEL_KEYS
+            if value is None and is_section and source.kind == "command":
+                self.clear(key)
+            elif value == {} or (value is None and is_section):
+                section[name] = section.get(name) or {}
+            else:
+                section[name] = value
+            self.sources[key] = source
+
+    def clear(self, key: str) -> None:
+        section, name = self._section_of(key)
+        section.pop(name, None)
+        self.sources = {other: layer for other, layer in self.sources.items() if not f"{other}.".startswith(f"{key}.")}
+
+    def _lower(self, limits: Tree, source: Layer) -> None:
+        for key, limit in flatten(limits).items():
+            value = self.value(key)
+            if value is None or _number(value) > float(limit):
+                earlier = self.sources.get(key)
+                if earlier and earlier.kind in ("file", "record"):
+                    self.notes.append(f"{source.name} lowers {key} to {limit}, where {earlier.name} has {value}.")
+                self.set({key: limit}, source)
+
+    def add_preset(self, layer: Layer, setting: Tree, keys: Tree | None = None) -> None:
+        """`keys` are the layer's own, or those under one of its conditions."""
+        keys = dict(layer.keys if keys is None else keys)
+        conditional = keys.pop("when", {})
+        for section in keys.pop("replaces", []):
+            self.clear(section)
+        (self._lower if layer.kind == "sizes" else self.set)(keys, layer)
+        for condition, further in conditional.items():
+            if CONDITIONS[condition]({**setting, "memory.policy": self.value("memory.policy")}):
+                self.add_preset(layer, setting, further)
+
+    def _section_of(self, key: str) -> tuple[Tree, str]:
+        *parents, name = key.split(".")
+        section = self.tree
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        return section, name
+
+
+def stacked(named: Iterable[str | Layer], overrides: Sequence[str]) -> Stack:
+    """`named` holds presets' names and files' layers, in the order in which the user gave them."""
+    items = list(named)
+    presets = [item for item in items if isinstance(item, str)]
+    records = [item for item in items if isinstance(item, Layer) and item.kind == "record"]
+    files = [item for item in items if isinstance(item, Layer) and item.kind == "file"]
+    typed = [Layer("the command line", "command", parse_override(override)) for override in overrides]
+
+    benchmarks = list(dict.fromkeys(name for name in presets if kind(name) == "benchmarks"))
+    if len(benchmarks) > 1:
+        raise UserError(f"{' and '.join(benchmarks)} are both benchmarks. Name one; to run each, use --grid.")
+    methods = [name for name in presets if kind(name) == "methods"]
+    objectives = list(dict.fromkeys(name for name in methods if "objective" in preset_layers(name)[-1].keys))
+    if len(objectives) > 1:
+        raise UserError(f"{' and '.join(objectives)} are both objectives. Name one; to run each, use --grid.")
+    in_order = [*objectives, *(name for name in methods if name not in objectives)]
+    below = [*_layers(benchmarks), *records, *_layers(in_order)]
+    sizes = _layers([name for name in presets if kind(name) == "sizes"])
+
+    setting = {key: DEFAULTS[key] for key in SETTING}
+    for layer in (*below, *files, *typed):
+        setting.update((key, value) for key, value in flatten(layer.keys).items() if key in SETTING)
+
+    stack = Stack()
+    for layer in below:
+        stack.add_preset(layer, setting)
+    of_presets = stack.value("objective.name")
+    for layer in files:
+        stack.set(layer.keys, layer)
+    for layer in sizes:
+        stack.add_preset(layer, setting)
+    for layer in typed:
+        stack.set(layer.keys, layer)
+    chosen = stack.value("objective.name")
+    if objectives and chosen != of_presets and "objective.name" in stack.sources:
+        source = stack.sources["objective.name"].name
+        stack.notes.append(f"objective.name={chosen}, from {source}, takes the place of {objectives[0]}'s objective.")
+    return stack
+
+
+def _layers(presets: Sequence[str]) -> list[Layer]:
+    return [layer for name in presets for layer in preset_layers(name)]
+
+
+def _number(value: Any) -> float:
+    """What is no number meets no condition and no limit, and is then refused by the schema."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return float("nan")

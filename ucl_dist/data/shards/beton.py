@@ -1,0 +1,92 @@
+"""Writing and reading `.beton` files, with FFCV's own writer, reader and decoder.
+
+`DatasetWriter.from_indexed_dataset` hangs for ever when a worker raises, and `ffcv.Loader` has no random
+access, so this drives the classes beneath them. The files are ordinary ones, with the fields `image`
+and `label`.
+"""
+
+import errno
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from ucl_dist.data.shards.manifest import RAW_PIXELS
+from ucl_dist.runtime.errors import RunError, UserError
+
+try:
+    # Importing FFCV would leave PyTorch one thread, and setting the count back breaks MKL's batched LU.
+    with patch("torch.set_num_threads"):
+        from ffcv.fields import IntField, RGBImageField
+        from ffcv.libffcv import imdecode
+        from ffcv.memory_allocator import MemoryAllocator
+        from ffcv.reader import Reader
+        from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
+except (ImportError, OSError) as error:
+    raise UserError(
+        f"FFCV is installed, and does not load: {error}. Reinstall it, or use data.loader=direct."
+    ) from error
+
+JPEG = 0  # FFCV's code for the mode of an image
+
+
+def write_beton(path: Path, images: Iterable[np.ndarray], labels: np.ndarray, max_side: int, quality: int) -> None:
+    fields = {"image": RGBImageField("raw", jpeg_quality=quality), "label": IntField()}
+    page = max(MIN_PAGE_SIZE, 1 << (6 * max_side**2 - 1).bit_length())  # a JPEG of noise outgrows its pixels
+    writer = DatasetWriter(str(path), fields, page_size=page)
+    writer.num_samples = len(labels)
+    writer.prepare()
+    writer.metadata_sm.unlink()  # no other process attaches, and a killed build then leaves nothing behind
+    try:
+        metadata = np.zeros(len(labels), writer.metadata_type)
+        allocator = MemoryAllocator(str(path), writer.data_region_start, page)
+        with allocator:
+            for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+                fields["image"].write_mode = "jpg" if image.size > 3 * RAW_PIXELS else "raw"
+                handle_sample((image, label), row, metadata.dtype.names, metadata, allocator, fields)
+        # The allocator ignores short writes.
+        if path.stat().st_size != allocator.offset + (allocator.my_page + 1) * page:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        writer.metadata_sm.buf[: metadata.nbytes] = metadata.tobytes()
+        writer.finalize(allocator.allocations)
+    finally:
+        writer.metadata_sm.close()
+
+
+class Beton:
+    """Random access to one shard. Threads may share it, and it keeps no file open."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        self._version = _version(path.stat())
+        reader = Reader(self._path)
+        self._images = reader.metadata["f0"]
+        self._sizes = reader.alloc_table["size"]  # one allocation a sample, in order
+
+    def read(self, rows: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+        """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""
+        records = self._images[rows]
+        encoded = []
+        with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123
+            descriptor = file.fileno()
+            for record, size, buffer in zip(records.tolist(), self._sizes[rows].tolist(), buffers, strict=True):
+                mode, width, height, offset = record
+                if 3 * height * width > len(buffer):
+                    raise RunError(f"{self._path} holds a larger image than its manifest says. Remove both.")
+                if mode == JPEG:
+                    encoded.append((os.pread(descriptor, size, offset), buffer, height, width))
+                else:
+                    os.preadv(descriptor, [buffer[:size].data], offset)
+            # The native decoder trusts its input, so it gets only bytes of the file that was verified.
+            if _version(os.fstat(descriptor)) != self._version:
+                raise RunError(f"{self._path} changed while it was in use. Repeat the command.")
+        for content, buffer, height, width in encoded:
+            if imdecode(np.frombuffer(content, np.uint8), buffer, height, width, height, width) != 0:
+                raise RunError(f"{self._path} holds a damaged image. Remove it, and it will be built again.")
+        return np.column_stack([records["height"], records["width"]])
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,162 @@
+"""The record of a shard folder: what each part holds, where it came from, and whether it is still whole."""
+
+import hashlib
+import os
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ucl_dist.config.schema import Data, data_home
+from ucl_dist.data.sources.catalog import Part
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.storage import digest, file_digest, file_stamp, read_json, read_text, write_json
+
+FORMAT = 1
+RAW_PIXELS = 128 * 128  # larger images are stored as JPEG
+STAT_BATCH = 256  # files that a thread looks at in one go
+# The keys that decide what shards hold. Subsets (`per_class`, `validation`) only choose among their images.
+SETTINGS = (
+    *("dataset", "tasks", "task_by", "label_by", "class_order"),
+    *("hold_out", "split_seed", "max_side", "jpeg_quality", "skip_unreadable"),
+)
+
+
+@dataclass
+class Shard:
+    """A `.beton` file, as it was when it was last verified."""
+
+    file: str
+    size: int
+    sha256: str
+    stamp: str
+
+    def is_untouched(self, folder: Path) -> bool:
+        path = folder / self.file
+        return path.is_file() and file_stamp(path) == self.stamp
+
+    def is_whole(self, folder: Path) -> bool:
+        """Reads the file only if it has been touched or copied since it was last checked."""
+        path = folder / self.file
+        if not path.is_file() or path.stat().st_size != self.size:
+            return False
+        stamp = file_stamp(path)
+        if stamp != self.stamp and file_digest(path) != self.sha256:
+            return False
+        self.stamp = stamp
+        return True
+
+
+@dataclass
+class Entry:
+    """One part, as it was when its images were last read."""
+
+    split: str
+    task: int
+    stamp: str  # changes when a file is touched, and is cheap to take
+    content: str  # a hash of the labels and of the files' bytes
+    runs: list[tuple[int, int]]  # (label, count)
+    pixels: int
+    largest: int  # the pixels of the largest image
+    skipped: list[tuple[int, str]] = field(default_factory=list)  # (place in the part, path)
+    shard: Shard | None = None
+
+    @property
+    def labels(self) -> np.ndarray:
+        labels, counts = zip(*self.runs, strict=True)
+        return np.repeat(labels, counts)
+
+
+@dataclass
+class Manifest:
+    """What manifest.json holds."""
+
+    settings: dict[str, Any]
+    classes: list[str]
+    tasks_own_classes: bool
+    origin: str  # a hash of where the dataset was
+    entries: list[Entry]
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same images, labels and tasks, wherever they lie."""
+        return digest([self.classes, [(entry.split, entry.task, entry.content) for entry in self.entries]])
+
+    @property
+    def tasks(self) -> int:
+        return max(entry.task for entry in self.entries) + 1
+
+    @property
+    def files(self) -> set[str]:
+        return {Path(entry.shard.file).name for entry in self.entries if entry.shard}
+
+    def encoding(self, loader: str, split: str | None = None) -> str:
+        """How a loader's pixels differ from the files', in one split or in any."""
+        entries = [entry for entry in self.entries if split in (None, entry.split)]
+        lossy = loader == "ffcv" and any(entry.largest > RAW_PIXELS for entry in entries)
+        return f"jpeg{self.settings['jpeg_quality']}" if lossy else "exact"
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"format": FORMAT, **asdict(self)})
+
+
+def load_manifest(path: Path) -> Manifest | None:
+    if not path.is_file():
+        return None
+    stored = read_json(path, FORMAT)
+    try:
+        entries = [
+            Entry(**{**entry, "shard": entry["shard"] and Shard(**entry["shard"])}) for entry in stored["entries"]
+        ]
+        return Manifest(stored["settings"], stored["classes"], stored["tasks_own_classes"], stored["origin"], entries)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Remove it, and the shards will be built again.") from error
+
+
+def settings_of(data: Data) -> dict[str, Any]:
+    settings = {key: getattr(data, key) for key in SETTINGS}
+    if data.dataset != "folder" and data.class_order != "seed":
+        settings["split_seed"] = None  # it then picks subsets only
+    classes = digest(read_text(data.classes).split()) if data.classes else None
+    return {**settings, "classes": classes, "labelled": data.labelled is not None}
+
+
+def origin_of(data: Data) -> str:
+    return digest([str(path.resolve()) for path in (data.source, data.labelled) if path])
+
+
+def shard_folder(data: Data) -> Path:
+    name = f"{data.dataset}-{digest([origin_of(data), settings_of(data)])[:10]}"
+    return data.shards or (data_home() or Path.cwd()) / "shards" / name
+
+
+def stamps_of(parts: list[Part], pool: Executor) -> list[str]:
+    """For each part, a hash of its files' real paths, sizes and times. On a network, each file is a round trip."""
+    real_folder = cache(os.path.realpath)
+
+    def line(path: str) -> str:
+        folder, _, name = path.rpartition(os.sep)
+        try:
+            return f"{real_folder(folder) + os.sep + name!a}:{file_stamp(path)}\n"
+        except OSError:
+            return "unreadable\n"  # reading the part names it
+
+    def lines(paths: list[str]) -> bytes:
+        return "".join(map(line, paths)).encode()
+
+    stamps = [hashlib.sha256(repr(part.runs).encode()) for part in parts]
+    owners = []
+    batches = []
+    for part, stamp in zip(parts, stamps, strict=True):
+        if isinstance(part.items, np.ndarray):
+            stamp.update(np.ascontiguousarray(part.items).data)
+            continue
+        for start in range(0, len(part.items), STAT_BATCH):
+            owners.append(stamp)
+            batches.append(part.items[start : start + STAT_BATCH])
+    for stamp, text in zip(owners, pool.map(lines, batches), strict=True):
+        stamp.update(text)
+    return [stamp.hexdigest() for stamp in stamps]

@@ -1,0 +1,121 @@
+"""Decoded images by sample id on the host, from shards or from the dataset's own files."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ucl_dist.data.shards.build import Prepared, without_skipped
+from ucl_dist.data.shards.manifest import RAW_PIXELS
+from ucl_dist.data.sources.catalog import Items
+from ucl_dist.data.sources.decode import decode
+from ucl_dist.runtime.errors import RunError
+
+CACHE_BYTES = 2 * 2**30  # this much stays decoded: replay draws it again
+
+
+class Reader:
+    """Threads may share it."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        entries = prepared.manifest.entries
+        self.starts = np.cumsum([0, *(sum(count for _, count in entry.runs) for entry in entries)])
+        self._parts: list[Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]] = []
+        for place, entry in enumerate(entries):
+            if prepared.catalog:
+                items = without_skipped(prepared.catalog.parts[place], entry).items
+                self._parts.append(partial(_read_direct, items, prepared.manifest.settings["max_side"]))
+            else:
+                from ucl_dist.data.shards.beton import Beton
+
+                assert entry.shard is not None
+                self._parts.append(Beton(prepared.folder / entry.shard.file).read)
+
+    def read(self, ids: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+        """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""
+        parts = np.searchsorted(self.starts, ids, side="right") - 1
+        sides = np.empty((len(ids), 2), np.int64)
+        for part in set(parts.tolist()):
+            inside = np.flatnonzero(parts == part).tolist()
+            try:
+                sides[inside] = self._parts[part](ids[inside] - self.starts[part], [buffers[i] for i in inside])
+            except OSError as error:
+                raise _changed(error) from error
+        return sides
+
+
+def _read_direct(items: Items, max_side: int, rows: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+    sides = []
+    for row, buffer in zip(rows.tolist(), buffers, strict=True):
+        image = items[row] if isinstance(items, np.ndarray) else decode(Path(items[row]).read_bytes(), max_side)
+        if image.size > len(buffer):
+            raise _changed(f"{items[row]} has grown")
+        buffer[: image.size] = image.ravel()
+        sides.append(image.shape[:2])
+    return np.array(sides)
+
+
+def _changed(cause: object) -> RunError:
+    return RunError(f"The data changed while it was in use: {cause}. Repeat the command.")
+
+
+class Cache:
+    """Threads decode straight into its slots, and the image that was least recently asked for gives way."""
+
+    def __init__(self, prepared: Prepared, workers: int) -> None:
+        self._reader = Reader(prepared)
+        largest = max(entry.largest for entry in prepared.manifest.entries)
+        self.images = int(self._reader.starts[-1])
+        self.capacity = max(1, min(CACHE_BYTES // (3 * largest), self.images))
+        self.slots = np.empty((self.capacity + 1, 3 * largest), np.uint8)  # the last is slack, for `Images`
+        self._sides = np.empty((self.capacity, 2), np.int64)
+        self._free = list(range(self.capacity))[::-1]
+        self._held: OrderedDict[int, tuple[int, Future[None]]] = OrderedDict()
+        self._fetched: list[int] = []
+        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="decode")
+        self._workers = workers
+        self._job = min(256, 2**20 // largest) if largest <= RAW_PIXELS else 8  # most images a thread takes at once
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        """Start to read as many of `ids` as fit beside those that were last fetched."""
+        wanted = list(dict.fromkeys([*self._fetched, *ids.tolist()]))[: self.capacity]
+        missing = []
+        for id_ in wanted:
+            if id_ in self._held:
+                self._held.move_to_end(id_)
+            else:
+                missing.append(id_)
+        while len(self._free) < len(missing):
+            _, (slot, job) = self._held.popitem(last=False)
+            job.exception()  # waits, since it may still be writing there
+            self._free.append(slot)
+        share = min(self._job, len(missing) // self._workers + 1)
+        for start in range(0, len(missing), share):
+            batch = missing[start : start + share]
+            slots = [self._free.pop() for _ in batch]
+            job = self._pool.submit(self._read, np.array(batch), slots)
+            self._held.update((id_, (slot, job)) for id_, slot in zip(batch, slots, strict=True))
+
+    def fetch(self, ids: np.ndarray) -> np.ndarray:
+        """The slot, height and width of up to `capacity` distinct images, which stay there until the next call."""
+        self._fetched = []
+        self.prefetch(ids)
+        self._fetched = ids.tolist()
+        slots, jobs = zip(*(self._held[id_] for id_ in self._fetched), strict=True)
+        for job in set(jobs):
+            job.result()
+        return np.column_stack([slots, self._sides[list(slots)]])
+
+    def drop_fetched(self) -> None:
+        """They will not be asked for again."""
+        self._free += [self._held.pop(id_)[0] for id_ in self._fetched]
+        self._fetched = []
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _read(self, ids: np.ndarray, slots: list[int]) -> None:
+        self._sides[slots] = self._reader.read(ids, [self.slots[slot] for slot in slots])

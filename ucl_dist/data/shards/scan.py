@@ -1,0 +1,151 @@
+"""Reading every image of a part once: to check it, to hash it and, with FFCV, to write its shard."""
+
+import hashlib
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Executor
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from PIL import UnidentifiedImageError
+
+from ucl_dist.config.schema import Data
+from ucl_dist.data.shards.manifest import Entry, Shard
+from ucl_dist.data.sources.catalog import Part
+from ucl_dist.data.sources.decode import MAX_FILE_BYTES, decode
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.storage import aside, digest, file_digest, file_stamp, replacing, writing
+
+BATCH = 16  # images that a thread decodes at a time
+AHEAD = 4  # batches of one part that are in memory at a time
+
+
+class UnreadableError(Exception):
+    """A part has images that cannot be decoded."""
+
+
+@dataclass
+class Scanner:
+    """Reads parts, in threads, and collects the images that cannot be read."""
+
+    data: Data
+    folder: Path
+    pool: Executor
+    advance: Callable[[int], None]
+    unreadable: dict[str, str] = field(default_factory=dict)  # path: reason
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def scan(self, part: Part, stamp: str, write: bool, earlier: Entry | None = None) -> Entry | None:
+        """The part's entry, or None if it has unreadable images that may not be skipped.
+
+        If the files were only touched, copied or moved since the `earlier` entry, none is decoded.
+        """
+        if earlier and self._has_the_bytes_of(earlier, part):
+            self.advance(len(part.items))
+            return replace(earlier, stamp=stamp)
+        # Once the build is bound to fail, the rest is only searched for further unreadable images.
+        write = write and (self.data.skip_unreadable or not self.unreadable)
+        try:
+            return self._scan(part, stamp, write, skipped=[])
+        except UnreadableError:
+            if not self.data.skip_unreadable:
+                return None
+        # A shard's length is fixed before its first image, so it takes a second pass.
+        self.advance(-len(part.items))
+        skipped = [(row, str(path)) for row, path in enumerate(part.items) if path in self.unreadable]
+        try:
+            return self._scan(part, stamp, write, skipped)
+        except UnreadableError:
+            raise UserError(f"{self.data.source} is changing. Repeat the command when it is complete.") from None
+
+    def _has_the_bytes_of(self, entry: Entry, part: Part) -> bool:
+        runs = [(label, count) for label, count in part.runs if count]
+        if isinstance(part.items, np.ndarray) or entry.skipped or runs != [tuple(run) for run in entry.runs]:
+            return False
+        content = hashlib.sha256(repr(runs).encode())
+        for start in range(0, len(part.items), BATCH * AHEAD):
+            if self.cancelled.is_set():
+                raise CancelledError
+            paths = part.items[start : start + BATCH * AHEAD]
+            try:
+                for checksum in self.pool.map(lambda path: hashlib.sha256(_contents(path)).digest(), paths):
+                    content.update(checksum)
+            except (OSError, ValueError):
+                return False
+        return content.hexdigest() == entry.content
+
+    def _scan(self, part: Part, stamp: str, write: bool, skipped: list[tuple[int, str]]) -> Entry:
+        rows = np.delete(np.arange(len(part.items)), [row for row, _ in skipped])
+        labels = np.repeat(*np.array(part.runs).T)[rows]
+        runs = [(label, len(list(run))) for label, run in groupby(labels.tolist())]
+        entry = Entry(part.split, part.task, stamp, "", runs, pixels=0, largest=0, skipped=skipped)
+        self.advance(len(skipped))
+        images = self._images(part, rows, entry)
+        if write and len(rows):
+            entry.shard = self._write(part, images, labels, entry)
+        for _ in images:
+            pass
+        return entry
+
+    def _write(self, part: Part, images: Iterator[np.ndarray], labels: np.ndarray, entry: Entry) -> Shard:
+        from ucl_dist.data.shards.beton import write_beton
+
+        unnamed = aside(self.folder / part.name)
+        with replacing(unnamed) as partial:
+            write_beton(partial, images, labels, self.data.max_side, self.data.jpeg_quality)
+        # Named by content, so that a rebuild never changes a file under a run that is reading it.
+        content = digest([entry.content, self.data.max_side, self.data.jpeg_quality])
+        with writing(unnamed):
+            sha256 = file_digest(unnamed)
+            path = self.folder / f"{part.name}-{content[:12]}.beton"
+            if path.is_file() and file_digest(path) == sha256:
+                unnamed.unlink()
+            else:
+                unnamed.replace(path)
+        return Shard(path.name, path.stat().st_size, sha256, file_stamp(path))
+
+    def _images(self, part: Part, rows: np.ndarray, entry: Entry) -> Iterator[np.ndarray]:
+        """Yield the decoded images, and complete `entry` on the way."""
+        content = hashlib.sha256(repr(entry.runs).encode())
+        failed = False
+        for start in range(0, len(rows), BATCH * AHEAD):
+            if self.cancelled.is_set():
+                raise CancelledError
+            ahead = rows[start : start + BATCH * AHEAD]
+            batches = [ahead[i : i + BATCH] for i in range(0, len(ahead), BATCH)]
+            for batch in self.pool.map(lambda batch: [self._read(part.items[row]) for row in batch], batches):
+                for image, checksum in batch:
+                    failed = failed or image is None
+                    if image is not None and not failed:
+                        content.update(checksum)
+                        entry.pixels += image.size // 3
+                        entry.largest = max(entry.largest, image.size // 3)
+                        yield image
+                self.advance(len(batch))
+        if failed:
+            raise UnreadableError
+        entry.content = content.hexdigest()
+
+    def _read(self, item: str | np.ndarray) -> tuple[np.ndarray | None, bytes]:
+        if isinstance(item, np.ndarray):
+            return item, hashlib.sha256(item.tobytes()).digest()
+        try:
+            content = _contents(item)
+            return decode(content, self.data.max_side), hashlib.sha256(content).digest()
+        except UnidentifiedImageError:
+            self.unreadable[item] = "empty, or no image in a supported format"
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise errors of many types
+            self.unreadable[item] = getattr(error, "strerror", None) or str(error)
+        return None, b""
+
+
+def _contents(path: str) -> bytes:
+    status = Path(path).stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+        raise ValueError(f"not a plain file of at most {MAX_FILE_BYTES // 2**30} GiB")
+    return Path(path).read_bytes()

@@ -1,0 +1,1 @@
+"""Datasets as they are downloaded: listing, fetching and decoding their images."""

@@ -1,0 +1,114 @@
+"""What a dataset holds, cut into one part for each task and split."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from ucl_dist.config.schema import Data
+from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.runtime.seeds import generator
+from ucl_dist.runtime.storage import read_text
+
+Items = list[str] | np.ndarray  # paths of image files, or uint8 [images, height, width, 3]
+ByClass = Mapping[str, Items]
+UNLABELLED = -1
+
+
+@dataclass(frozen=True)
+class Part:
+    """The images of one task in one split. It becomes one shard."""
+
+    split: str  # train, test, or bank: labelled images for kNN where the training images have no labels
+    task: int
+    runs: list[tuple[int, int]]  # (label, count), in the order of the items
+    items: Items
+
+    @property
+    def name(self) -> str:
+        return f"{self.split}-{self.task:03d}"
+
+
+@dataclass(frozen=True)
+class Catalog:
+    classes: list[str]  # by label
+    parts: list[Part]
+    tasks_own_classes: bool  # if not, the test images are one group
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A kind of dataset. A plain function stands for one with these defaults."""
+
+    read: Callable[[Data], Catalog]
+    reads: tuple[str, ...] = ("data.root", "data.hold_out")  # which of these two keys it uses
+    offers: tuple[str, ...] = ()  # of `Data.special_features`
+
+
+def make_part(split: str, task: int, groups: Sequence[tuple[int, Items]]) -> Part:
+    """A part from (label, items) pairs."""
+    pieces = [items for _, items in groups]
+    joined = np.concatenate(pieces) if isinstance(pieces[0], np.ndarray) else list(chain(*pieces))
+    return Part(split, task, [(label, len(items)) for label, items in groups], joined)
+
+
+def class_list(data: Data) -> list[str] | None:
+    """The names in `data.classes`, one a line."""
+    if data.classes is None:
+        return None
+    names = [line.strip() for line in read_text(data.classes).splitlines() if line.strip()]
+    return checked_list(names, data)
+
+
+def checked_list(names: list[str], data: Data) -> list[str]:
+    if not names:
+        raise UserError(f"{data.classes} names no class.")
+    if len(set(names)) < len(names):
+        twice = sorted({name for name in names if names.count(name) > 1})
+        raise UserError(f"{data.classes} names {listing(twice)} more than once.")
+    return names
+
+
+def class_incremental(
+    train: ByClass, test: ByClass, data: Data, order: Sequence[str] | None = None, tasks: int | None = None
+) -> Catalog:
+    """Cut the classes in `order`, by default all, into consecutive tasks. Earlier tasks take any remainder."""
+    order = list(order or train)
+    if data.class_order == "seed":
+        order = [order[i] for i in generator(data.split_seed, "class order").permutation(len(order))]
+    tasks = data.tasks or min(tasks or len(order), len(order))
+    if tasks > len(order):
+        raise UserError(f"data.tasks={tasks} is more than the {len(order)} classes of {data.source}.")
+    cuts = np.array_split(np.arange(len(order)), tasks)
+    return from_tasks(train, test, [[order[i] for i in cut] for cut in cuts])
+
+
+def from_tasks(train: ByClass, test: ByClass, tasks: Sequence[Sequence[str]]) -> Catalog:
+    """Labels follow the order of `train`, whatever the order of the tasks."""
+    used = set(chain(*tasks))
+    check_classes(train, test, sorted(used))
+    labels = {name: label for label, name in enumerate(name for name in train if name in used)}
+    parts = [
+        make_part(split, task, [(labels[name], images[name]) for name in names])
+        for split, images in (("train", train), ("test", test))
+        for task, names in enumerate(tasks)
+    ]
+    return Catalog(list(labels), parts, tasks_own_classes=True)
+
+
+def check_classes(train: ByClass, test: ByClass, names: Sequence[str]) -> None:
+    for split, images in (("training", train), ("test", test)):
+        missing = [name for name in names if len(images.get(name, ())) == 0]
+        if missing:
+            raise UserError(
+                f"There are no {split} images of the class {listing(missing)}.\n"
+                "Add some, or list the classes to use in a file and set data.classes=FILE."
+            )
+    if len(names) < 2:
+        raise UserError(f"kNN needs two classes or more, and there is only {listing(names)}.")
+
+
+def by_label(images: np.ndarray, labels: Sequence[int] | np.ndarray, names: Sequence[str]) -> ByClass:
+    """An array dataset's images, by class name."""
+    return {name: images[np.asarray(labels) == label] for label, name in enumerate(names)}

@@ -1,0 +1,162 @@
+"""Finding images, classes and splits in folders as people keep them."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from ucl_dist.runtime.errors import UserError, listing
+
+log = logging.getLogger(__name__)
+
+MAX_IMAGES = 20_000_000  # above ImageNet-21K
+# HEIC and JPEG XL cannot be decoded. They count as images so that they are reported, not passed over.
+EXTENSIONS = re.compile(r"\.(jpe?g?|jfif|mpo|a?png|webp|tiff?|bmp|gif|p[bgpn]m|avif|jp2|hei[cf]|jxl)$", re.I)
+# Added by operating systems, file servers and archivers. Hidden names are left out as well.
+SYSTEM_FOLDERS = frozenset(
+    {
+        "__macosx",
+        "__pycache__",
+        "@eadir",
+        "@recycle",
+        "@recently-snapshot",
+        "@__thumb",
+        "#recycle",
+        "#snapshot",
+        "~snapshot",
+        "$recycle.bin",
+        "recycler",
+        "system volume information",
+        "lost+found",
+        "network trash folder",
+        "temporary items",
+    }
+)
+TRAIN = ("train", "training")
+VALIDATION = ("val", "valid", "validation")
+TEST = ("test", "testing")
+
+_DIGITS = re.compile(r"\d+")
+
+
+def natural(name: str) -> tuple[str, str]:
+    """A sort key under which `frame2` comes before `frame10`, on every file system."""
+    name = unicodedata.normalize("NFC", name)
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
+
+
+def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
+    """A folder's own subfolders by name, in order, and the names of its own images."""
+    folders = {}
+    images = []
+    try:
+        with os.scandir(folder) as listed:
+            for entry in listed:
+                if entry.name.startswith(".") or entry.name.lower() in SYSTEM_FOLDERS:
+                    continue
+                if entry.is_dir():
+                    if _is_ours(Path(entry.path)):
+                        continue
+                    name = unicodedata.normalize("NFC", entry.name)
+                    if name in folders:
+                        raise UserError(f"{folder} holds two folders named '{name}'. Merge them.")
+                    folders[name] = Path(entry.path)
+                elif EXTENSIONS.search(entry.name):
+                    images.append(entry.name)
+                    _check_count(len(images), folder)
+                elif entry.is_symlink() and not Path(entry.path).exists():
+                    raise UserError(f"{entry.path} is a broken link, and may stand for images. Mend or remove it.")
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+    return {name: folders[name] for name in sorted(folders, key=natural)}, images
+
+
+def _is_ours(folder: Path) -> bool:
+    """Runs and shards land inside the dataset when someone works from there."""
+    if folder.name in ("runs", "shards") and any(folder.glob("*/.lock")):
+        return True
+    return (folder / ".lock").exists() and any((folder / name).exists() for name in ("run.json", "manifest.json"))
+
+
+def subfolders(folder: Path) -> dict[str, Path]:
+    return entries(folder)[0]
+
+
+def images_in(folder: Path) -> list[str]:
+    """Every image below `folder`: by name or, where nested folders repeat a name, by folder and name."""
+    found: list[tuple[str, str, str]] = []
+    for parent, names in _walk(folder, set()):
+        found += [(name.rpartition(".")[0], str(parent), name) for name in names]
+        _check_count(len(found), folder)
+    if len({stem for stem, _, _ in found}) == len(found):
+        found.sort(key=lambda image: natural(image[0]))
+    else:
+        found.sort(key=lambda image: (natural(image[1]), natural(image[0]), image[2].lower(), image[2]))
+    return [parent + os.sep + name for _, parent, name in found]
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[str]]]:
+    # A link may lead back up, or to a folder that has been listed already.
+    real = folder.resolve()
+    if real not in seen:
+        seen.add(real)
+        folders, images = entries(folder)
+        yield folder, images
+        for child in folders.values():
+            if child.resolve() not in (real, *real.parents):
+                yield from _walk(child, seen)
+
+
+def _check_count(count: int, folder: Path | str) -> None:
+    if count > MAX_IMAGES:
+        raise UserError(f"{folder} holds more than the limit of {MAX_IMAGES:,} images.")
+
+
+def class_images(split: Path, only: Iterable[str] | None = None) -> dict[str, list[str]]:
+    """The images of each folder in `split`, or of those named in `only`."""
+    folders, loose = entries(split)
+    if not folders:
+        found = "images, but no folders" if loose else "no images"
+        raise UserError(f"{split} holds {found}. Put each class's images in a folder of its own.")
+    if loose:
+        log.warning("Left out %s: in %s, but in none of its folders.", listing(sorted(loose)), split)
+    names = list(folders if only is None else only)
+    missing = [name for name in names if name not in folders]
+    if missing:
+        raise UserError(f"{split} has no folder for the class {listing(missing)}.")
+    classes = {}
+    count = 0
+    for name in names:
+        classes[name] = images_in(folders[name])
+        count += len(classes[name])
+        _check_count(count, split)
+    empty = [folders[name] for name in names if not classes[name]]
+    if empty:
+        raise UserError(f"There are no images in {listing(empty)}. Fill or remove each empty folder.")
+    return classes
+
+
+def split_folder(root: Path, names: Iterable[str]) -> Path | None:
+    """The subfolder that goes by one of `names`, in any case."""
+    found = [path for name, path in subfolders(root).items() if name.lower() in names]
+    if len(found) > 1:
+        raise UserError(f"{listing(found)} name the same split. Keep one.")
+    return found[0] if found else None
+
+
+def locate(root: Path, is_it: Callable[[Path], object], hint: str) -> Path | None:
+    """`root` or the folder below it that `is_it`, past folders that hold just one or match `hint`."""
+    for _ in range(6):
+        if is_it(root):
+            return root
+        children = list(subfolders(root).values())
+        if len(children) > 1:
+            children = [path for path in children if re.fullmatch(hint, re.sub(r"[\W_]", "", path.name.lower()))]
+        if len(children) > 1:
+            raise UserError(f"{root} holds several datasets: {listing(children)}. Point data.root at one.")
+        if not children:
+            break
+        root = children[0]
+    return None

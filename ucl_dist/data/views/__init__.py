@@ -1,0 +1,1 @@
+"""Augmented crops, made in batches on the training device."""

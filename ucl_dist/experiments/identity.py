@@ -1,0 +1,205 @@
+"""What makes two runs the same run, and two scores the same score.
+
+A run's identity is everything that can change its weights: the keys in use, the data task by task, and the code of the
+methods in use. Its scoring is what can change a score of those weights. Both are flat dicts.
+"""
+
+import json
+from typing import Any
+
+from ucl_dist.config import Config
+from ucl_dist.config.schema import DEFAULTS, OPERATIONAL
+from ucl_dist.config.text import Tree, flatten
+from ucl_dist.config.usage import ANYTHING
+from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.runtime.errors import listing
+from ucl_dist.runtime.storage import digest
+
+Identity = dict[str, Any]
+
+# Entries that describe a run, and are never compared.
+METHOD = "method"  # its name in tables
+JOINT = "joint"  # whether it learns all tasks together
+AT_DEFAULT = "at default"  # the options of its methods that have their default
+NOTES = (METHOD, JOINT, AT_DEFAULT)
+
+TASKS = "data tasks"  # for each, the number of its training images and a hash of them
+NAMES = "data names"  # a hash of the classes' names, where they seed the draw of training images
+ORDER = "order of strategies"  # in which their hooks run, if there are several
+ENCODING = "data encoding"
+FINGERPRINT = "data fingerprint"  # of the whole dataset, in a scoring
+CODE = "code of "
+UNCORRECTED = "began with"  # code that was corrected before methods had revisions
+# These only decide which images there are and how they are stored, and that is in TASKS and ENCODING.
+IN_THE_DATA = ("data.hold_out", "data.jpeg_quality", "data.skip_unreadable")
+_DEFAULTS: Identity = json.loads(json.dumps(DEFAULTS))
+
+
+def split_keys(values: Tree, reads: set[str], labelled: bool) -> tuple[Identity, Identity]:
+    """A flat config as the keys that can change the weights, and those that can change a score. Some can do both."""
+    # With a labelled set apart from the stream, validation images come from that set.
+    draws_training = values["data.per_class"] or (values["data.validation"] and not labelled)
+    draws_scored = any(values[key] for key in ("data.validation", "eval.bank_per_class", "eval.test_per_class"))
+    keys, scoring = {}, {}
+    for key, value in values.items():
+        if key in OPERATIONAL or key in IN_THE_DATA:
+            continue
+        if key == "data.split_seed":
+            in_weights, in_scores = draws_training, draws_scored
+        elif key == "data.validation":
+            in_weights, in_scores = not labelled, True
+        elif key.startswith("eval."):
+            in_weights, in_scores = key in reads, True
+        else:
+            in_weights, in_scores = True, False
+        if in_weights:
+            keys[key] = value
+        if in_scores:
+            scoring[key] = value
+    return keys, scoring
+
+
+def experiment(config: Config) -> Identity:
+    """The identity, as far as it is known without the data and the device."""
+    from ucl_dist.experiments.registry import TABLES, Registry
+
+    registry = Registry(config.plugins)
+    values = flatten(config.model_dump(mode="json"))
+    keys, _ = split_keys(values, registry.reads(config), config.data.labelled is not None)
+    keys.pop("strategies", None)
+    keys.update({f"strategies.{name}": "on" for name in config.strategies})
+    if len(config.strategies) > 1:
+        keys[ORDER] = list(config.strategies)
+    for title, name in registry.in_use(config):
+        keys[f"{CODE}{TABLES[title][1]} {name}"] = registry.code(title, name)
+
+    sections = {
+        "objective": config.objective,
+        **{f"strategies.{n}": options for n, options in config.strategies.items()},
+    }
+    at_default = [
+        f"{prefix}.{name}"
+        for prefix, options in sections.items()
+        for name, field in type(options).model_fields.items()
+        if getattr(options, name) == field.default
+    ]
+    strategies = {name: registry.strategies[name] for name in config.strategies}
+    method = registry.objectives[config.objective.name].title(config, strategies)
+    return {**keys, METHOD: method, JOINT: config.joint, AT_DEFAULT: at_default}
+
+
+def tasks_of(manifest: Manifest) -> list[list[Any]]:
+    training = [entry for entry in manifest.entries if entry.split == "train"]
+    return [[sum(count for _, count in entry.runs), entry.content[:16]] for entry in training]
+
+
+def data_of(keys: Identity, manifest: Manifest) -> Identity:
+    """What decides the images that a run with these keys trains on."""
+    names = {NAMES: digest(manifest.classes)[:16]} if "data.split_seed" in keys else {}
+    return {TASKS: tasks_of(manifest), **names}
+
+
+def identify(config: Config, manifest: Manifest, loader: str, precision: str) -> Identity:
+    keys = experiment(config)
+    return {
+        **keys,
+        **data_of(keys, manifest),
+        ENCODING: manifest.encoding(loader, "train"),
+        "train.precision": precision,
+    }
+
+
+def scoring_keys(config: Config) -> Identity:
+    return split_keys(flatten(config.model_dump(mode="json")), set(), config.data.labelled is not None)[1]
+
+
+def scoring_of(config: Config, manifest: Manifest, loader: str) -> Identity:
+    return {**scoring_keys(config), FINGERPRINT: manifest.fingerprint, ENCODING: manifest.encoding(loader)}
+
+
+def identity_hash(identity: Identity) -> str:
+    """Keys at their default are left out, so that a new key or option changes no hash."""
+    left_out = {*NOTES, *identity.get(AT_DEFAULT, ())}
+    return digest({k: v for k, v in identity.items() if k not in left_out and _DEFAULTS.get(k, ...) != v})[:10]
+
+
+def differences(old: Identity, new: Identity, shared_keys_only: bool = False) -> dict[str, tuple[Any, Any]]:
+    """A key that one of them lacks has its default there.
+
+    With `shared_keys_only`, `new` is an `experiment`, which has neither data nor a resolved precision yet.
+    """
+    changes = {}
+    for key in sorted({*old, *new} - set(NOTES)):
+        if shared_keys_only and (key.startswith("data ") or (key == "train.precision" and new[key] == "auto")):
+            continue
+        is_new_option = any(key not in a and key in b.get(AT_DEFAULT, ()) for a, b in ((old, new), (new, old)))
+        pair = old.get(key, _DEFAULTS.get(key)), new.get(key, _DEFAULTS.get(key))
+        if pair[0] != pair[1] and not is_new_option:
+            changes[key] = pair
+    return changes
+
+
+def in_words(changes: dict[str, tuple[Any, Any]]) -> list[str]:
+    """A line for each of `differences(there, now)`."""
+    lines = []
+    other_parts = any(key.startswith(CODE) and None in pair for key, pair in changes.items())
+    for key, (old, new) in changes.items():
+        if other_parts and (key == ORDER or key in ANYTHING):
+            continue  # a key that only one of the two runs uses stands at its default in the other
+        if key == NAMES:
+            if old and new and TASKS not in changes:
+                lines.append("classes were renamed, and their names decide which images are drawn")
+        elif key == TASKS:
+            lines += _tasks_in_words(old, new)
+        elif key == FINGERPRINT:
+            lines.append("the images that are scored have changed")
+        elif key.startswith(CODE):
+            if old and new:  # otherwise another line names the method
+                how = "its source was edited" if new.startswith("source") else f"{old} there, {new} now"
+                lines.append(f"the {key.removeprefix(CODE)} has changed: {how}")
+        else:
+            absent = "off" if "on" in (old, new) else "null"
+            lines.append(f"{key}: {absent if old is None else old} there, {absent if new is None else new} now")
+    return lines
+
+
+def _tasks_in_words(old: list[list[Any]] | None, new: list[list[Any]]) -> list[str]:
+    if old is None:
+        return ["the dataset's images, labels or tasks have changed"]
+    lines = [f"there were {len(old)} tasks, and there are {len(new)}"] if len(old) != len(new) else []
+    changed = []
+    for task, ((before, old_hash), (now, new_hash)) in enumerate(zip(old, new, strict=False)):
+        count = abs(now - before)
+        images = "1 image was" if count == 1 else f"{count:,} images were"
+        if count:
+            changed.append(f"{images} {'added to' if now > before else 'removed from'} task {task}")
+        elif old_hash != new_hash:
+            changed.append(f"images or labels of task {task} were changed")
+    return [*lines, listing(changed)] if changed else lines
+
+
+def benchmark_name(identity: Identity) -> str:
+    order = {"sequential": "", "blurred": "_bl", "imbalanced": "_im", "iid": "_iid"}[identity["stream.order"]]
+    return f"{identity['data.dataset']}_{'seq' if identity['stream.mode'] == 'online' else 'split'}{order}"
+
+
+def method_name(identity: Identity) -> str:
+    return identity[METHOD]
+
+
+def run_name(identity: Identity) -> str:
+    return f"{benchmark_name(identity)}-{method_name(identity)}-s{identity['seed']}-{identity_hash(identity)}"
+
+
+def superseded(identity: Identity) -> list[str]:
+    """The built-in parts of a run that have been corrected since, each with the run's revision."""
+    from ucl_dist.experiments.registry import TITLES, Registry
+
+    registry = Registry()
+    marks = [identity[UNCORRECTED]] if UNCORRECTED in identity else []
+    for key, code in identity.items():
+        if key.startswith(CODE) and code.startswith("revision"):
+            word, _, name = key.removeprefix(CODE).rpartition(" ")
+            if code != registry.code(TITLES[word], name):
+                marks.append(f"{name} at {code}")
+    return marks

@@ -1,0 +1,162 @@
+"""From presets, files and overrides to a checked config."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ucl_dist.config.layering import Stack, stacked
+from ucl_dist.config.presets import Layer, unfolded
+from ucl_dist.config.schema import DEFAULTS, Config
+from ucl_dist.config.text import Tree, flatten
+from ucl_dist.config.usage import unused_keys
+from ucl_dist.config.validation import validated
+from ucl_dist.experiments.identity import CODE, differences, experiment, in_words
+from ucl_dist.experiments.runs import Run
+from ucl_dist.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from ucl_dist.experiments.registry import Registry
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A config, and how it came about."""
+
+    config: Config
+    sources: dict[str, Layer]  # for each key that is not left at its default
+    unused: dict[str, str]  # the keys that this run has no use for, with the reason
+    ignored: set[str]  # those of them that the user has set
+    notes: list[str]
+
+
+def load_config(names: Sequence[str], overrides: Sequence[str] = ()) -> Config:
+    """For a command of one run."""
+    resolved = resolve(names, overrides)
+    accept([resolved])
+    return resolved.config
+
+
+def accept(runs: Sequence[Resolved]) -> None:
+    """Refuse a key that none of a command's runs uses, and tell the user what else they should know."""
+    lines = {}
+    for run in runs:
+        for key in sorted(run.ignored):
+            if all(key in other.unused for other in runs):
+                lines[key] = f"{key}, from {run.sources[key].name}, would change nothing: {run.unused[key]}."
+    if lines:
+        raise UserError("\n".join([*lines.values(), "Leave it out." if len(lines) == 1 else "Leave them out."]))
+    for note in dict.fromkeys(note for run in runs for note in run.notes):
+        log.warning("%s", note)
+
+
+def resolve(names: Sequence[str], overrides: Sequence[str] = (), left_off: Collection[str] = ()) -> Resolved:
+    """Setting a strategy's option switches it on, except for the strategies in `left_off`."""
+    stack = stacked(unfolded(names, _read_record), overrides)
+    registry = _registry(stack.tree)
+    foreign = _take_other_objectives_options(stack, registry) | _take_options_of(left_off, stack)
+    written = _validated(stack.tree, registry)
+    config, unused = _without_unused(written, registry)
+
+    values = flatten(written.model_dump())
+    departing = {key for key in unused if values[key] != DEFAULTS[key]} | foreign.keys()
+    by_user = {key for key, layer in stack.sources.items() if layer.is_users}
+    config = _in_its_folder(config, stack)
+    return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, departing & by_user, stack.notes)
+
+
+def checked(tree: Tree) -> Config:
+    """For the keys of a config that has been resolved before."""
+    registry = _registry(tree)
+    config, _ = _without_unused(_validated(tree, registry), registry)
+    return _as_its_run_began(config)
+
+
+def _registry(tree: Tree) -> "Registry":
+    """First check what needs no method, so that most mistakes do not wait for PyTorch."""
+    plugins = validated(Config, {**tree, "objective": {"name": ""}, "strategies": {}}).plugins
+    if not isinstance(_section(tree, "objective").get("name"), str):
+        raise UserError("No objective is set. Start from a benchmark: `ucl-dist configs` lists them.")
+    from ucl_dist.experiments.registry import Registry
+
+    return Registry(plugins)
+
+
+def _take_other_objectives_options(stack: Stack, registry: "Registry") -> dict[str, str]:
+    """In a sweep over objectives, a user's option may be for only some of them."""
+    section = stack.tree["objective"]
+    own = registry.options("OBJECTIVES", section["name"]).model_fields
+    known = {key for objective in registry.objectives.values() for key in objective.Options.model_fields}
+    foreign = [key for key in section if key not in own and key in known]
+    for key in foreign:
+        del section[key]
+    return {f"objective.{key}": f"{section['name']} has no such option" for key in foreign}
+
+
+def _take_options_of(strategies: Collection[str], stack: Stack) -> dict[str, str]:
+    """Of those that nothing but the user's options has switched on."""
+    taken = {}
+    for name in strategies:
+        sources = {key: layer for key, layer in stack.sources.items() if f"{key}.".startswith(f"strategies.{name}.")}
+        if sources and f"strategies.{name}" not in sources and all(layer.is_users for layer in sources.values()):
+            del stack.tree["strategies"][name]
+            taken.update(dict.fromkeys(sources, f"{name} is off"))
+    return taken
+
+
+def _validated(tree: Tree, registry: "Registry") -> Config:
+    chosen = _section(tree, "objective")
+    objective = validated(registry.options("OBJECTIVES", chosen["name"]), chosen, "objective.")
+    strategies = {
+        name: validated(registry.options("STRATEGIES", name), options, f"strategies.{name}.")
+        for name, options in _section(tree, "strategies").items()
+        if options is not None
+    }
+    in_order = {name: strategies[name] for name in registry.strategies if name in strategies}
+    config = validated(Config, {**tree, "objective": objective, "strategies": in_order})
+    registry.check(config)
+    return config.model_copy(update={"data": registry.with_layout(config.data)})
+
+
+def _without_unused(config: Config, registry: "Registry") -> tuple[Config, dict[str, str]]:
+    """They go back to their defaults, so that they cannot act on a run whose identity leaves them out."""
+    unused = unused_keys(flatten(config.model_dump()), registry.reads(config), config.joint)
+    for key in unused:
+        name, _, field = key.partition(".")
+        config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: DEFAULTS[key]})})
+    return config, unused
+
+
+def _section(tree: Tree, key: str) -> Any:
+    section = tree.get(key, {})
+    if not isinstance(section, dict):
+        raise UserError(f"{key} is a section: use a preset with -c, or set its keys, as in {key}.KEY=VALUE.")
+    return section
+
+
+def _read_record(path: Path) -> Tree | None:
+    run = Run(path.parent)
+    return run.config_tree() if path.name == "config.yaml" and run.exists else None
+
+
+def _in_its_folder(config: Config, stack: Stack) -> Config:
+    """`-c RUN/config.yaml` goes on with that run, wherever its folder is now."""
+    source = stack.sources.get("run_dir")
+    if source is None or source.kind != "record" or config.run_dir:
+        return config
+    run = Run(Path(source.name).expanduser().resolve().parent)
+    changes = differences(run.identity_as_today(config), experiment(config), shared_keys_only=True)
+    # With other keys it asks for another run. With other code it asks for this one, and is refused.
+    if all(key.startswith(CODE) for key in changes):
+        return config.model_copy(update={"run_dir": run.path})
+    stack.notes.append(f"This is not the run in {run.path}. {'; '.join(in_words(changes))}.")
+    return config
+
+
+def _as_its_run_began(config: Config) -> Config:
+    if config.run_dir and Run(config.run_dir).exists:
+        return config.model_copy(update={"data": Run(config.run_dir).data_as_read(config.data)})
+    return config

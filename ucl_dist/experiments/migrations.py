@@ -1,0 +1,181 @@
+"""Everything that is known about earlier stored formats. All other code sees only today's.
+
+Files are upgraded as they are read, and rewritten only when their run is started again. Shard manifests, tickets,
+evaluations and exports are still in their first format.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ucl_dist.config import Config
+from ucl_dist.config.schema import DEFAULTS
+from ucl_dist.config.text import Tree
+from ucl_dist.config.usage import ANYTHING, PREDICTOR, PROJECTOR, unused_keys
+from ucl_dist.data.samples import Drawing, by_class
+from ucl_dist.experiments import identity as ids
+from ucl_dist.experiments.identity import (
+    CODE,
+    ENCODING,
+    FINGERPRINT,
+    JOINT,
+    METHOD,
+    NAMES,
+    ORDER,
+    TASKS,
+    UNCORRECTED,
+    Identity,
+)
+from ucl_dist.runtime.seeds import generator
+from ucl_dist.runtime.storage import digest, read_text
+
+Record = dict[str, Any]
+
+# Format 1 drew subsets over the whole dataset. A run keeps its images, and is not averaged with runs that have others.
+SUBSETS = "data subsets"
+OVER_ALL_CLASSES = "drawn over all classes"
+TEXT = "text "  # format 1 knew plug-ins only by hashes of their whole text
+# The parts that format 1 had built in, and the keys that they read.
+FORMAT_1_PARTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "objective": {
+        **dict.fromkeys(("mcc", "mcc_loo", "emp_ssl", "scale", "barlow", "simclr", "vicreg"), PROJECTOR),
+        **{"simsiam": PREDICTOR, "byol": PREDICTOR, "supervised": ()},
+    },
+    "strategy": {
+        **dict.fromkeys(("multitask", "pnn", "lump", "replay", "gss", "der", "agem", "si"), ()),
+        "cassle": ("model.projector_hidden",),
+        "atd": (),
+    },
+    "memory policy": {
+        **dict.fromkeys(("reservoir", "fifo", "per_task", "by_strategy"), ()),
+        **{"similarity": ("memory.momentum", "memory.views"), "psa": ("eval.crop",)},
+    },
+    "backbone": {
+        "resnet18": ("model.stem", "model.width", "model.blocks", "model.zero_residual"),
+        **dict.fromkeys(("torchvision/", "timm/"), ()),
+    },
+}
+
+
+def record(stored: Record, config: Tree) -> Record:
+    """run.json. `config` is the run's config.yaml, as text."""
+    if stored["format"] > 1:
+        return stored
+    old = dict(stored["identity"])
+    fingerprint = old.pop("data fingerprint")
+    texts = old.pop("plug-in source")
+    strategies = [key.split(".")[1] for key in old if key.startswith("strategies.") and key.count(".") == 1]
+    # The identity lost the order of the hooks. Built-in strategies came first, and then plug-ins as in the config.
+    in_order = dict.fromkeys([*FORMAT_1_PARTS["strategy"], *config.get("strategies", {}), *strategies])
+    strategies = [name for name in in_order if name in strategies]
+    joint = old["stream.order"] == "iid" or "multitask" in strategies
+
+    code = {}
+    reads = {"data.hold_out"}
+    for kind, name in _parts(old, strategies):
+        built_in = FORMAT_1_PARTS[kind].get(name)
+        code[f"{CODE}{kind} {name}"] = TEXT + " ".join(texts) if built_in is None else "revision 1"
+        reads.update(ANYTHING if built_in is None else built_in)
+
+    old.update((key, DEFAULTS[key]) for key in unused_keys(old, reads, joint) if key in old)
+    old = {key: list(value) if isinstance(value, tuple) else value for key, value in old.items()}
+    data = config.get("data", {})
+    keys, scoring = ids.split_keys(old, reads, labelled=data.get("labelled") is not None)
+    identity = {**keys, **code, TASKS: None, METHOD: _method(old, strategies), JOINT: joint}
+    if len(strategies) > 1:
+        identity[ORDER] = strategies
+    upgraded = {"format": 2, "id": ids.identity_hash(stored["identity"]), "starts": stored["starts"], "plugins": []}
+    # Before 0.3.0 there was no such key, and copies were always kept.
+    upgraded.update(began_in_format=1, keeps_copies=data.get("keep_copies", "true") == "true")
+    # In 0.1.0, ATD's outputs shrank while they waited. Such a run may go on, as 0.2.0 promised, and stays marked.
+    if "atd" in strategies and stored["starts"][0]["versions"]["ucl-dist"] == "0.1.0":
+        upgraded[UNCORRECTED] = "atd of release 0.1.0"
+    scoring.update({FINGERPRINT: fingerprint, ENCODING: old[ENCODING]})
+    return {**upgraded, "identity": marked_identity(identity, upgraded), "scoring": marked(scoring, upgraded)}
+
+
+def _parts(old: Identity, strategies: list[str]) -> Iterator[tuple[str, str]]:
+    yield "backbone", "".join(old["model.backbone"].partition("/")[:2])
+    yield "objective", old["objective.name"]
+    yield from (("strategy", name) for name in strategies)
+    if old["memory.policy"] != "none":
+        yield "memory policy", old["memory.policy"]
+
+
+def _method(old: Identity, strategies: list[str]) -> str:
+    if old["objective.name"] == "simsiam" and old.get("strategies.replay.memory_only"):
+        return "+".join(["minred", *(name for name in strategies if name != "replay")])
+    return "+".join([old["objective.name"], *strategies])
+
+
+def results(stored: Record, run: Record) -> Record:
+    """results.json, of the run whose record is `run`."""
+    return stored if stored["format"] > 1 else {**stored, "format": 2, "scoring": run["scoring"]}
+
+
+def position(state: Record, run: Record) -> Record:
+    """How far a checkpoint had come."""
+    if state["format"] > 1:
+        return state["position"]
+    old = dict(state["position"])
+    return {"iterations": old.pop("ticks"), **old, "scoring": run["scoring"]}
+
+
+def config_tree(tree: Tree) -> Tree:
+    """config.yaml. It has no version of its own, since users edit it."""
+    tree.get("data", {}).pop("keep_copies", None)
+    return tree
+
+
+def as_today(run: Record, config: Config, today: Identity, scoring: Identity | None) -> Identity:
+    """A run's identity, with today's entries in the place of format 1's wherever they are known to mean the same."""
+    stored = dict(run["identity"])
+    stored.pop(SUBSETS, None)
+    stored.pop(UNCORRECTED, None)
+    for key, code in stored.items():
+        if key.startswith(CODE) and code.startswith(TEXT) and key in today and _text_of(key, config) in code.split():
+            stored[key] = today[key]
+    if stored[TASKS] is None and scoring and scoring[FINGERPRINT] == run["scoring"][FINGERPRINT]:
+        stored.update((key, today[key]) for key in (TASKS, NAMES) if key in today)
+        if scoring[ENCODING] == stored[ENCODING]:
+            stored[ENCODING] = today[ENCODING]
+    return stored
+
+
+def _text_of(key: str, config: Config) -> str | None:
+    """The hash of the plug-in file that now defines a part."""
+    from ucl_dist.experiments.registry import TITLES, Registry
+
+    kind, _, name = key.removeprefix(CODE).rpartition(" ")
+    plugin = Registry(config.plugins).plugin_of(TITLES[kind], name)
+    return digest(read_text(plugin.path)) if plugin else None
+
+
+def marked(keys: Identity, run: Record) -> Identity:
+    """A scoring or an identity of that run, which says so if it draws images as format 1 did."""
+    draws = "data.split_seed" in keys and run.get("began_in_format") == 1
+    return {**keys, SUBSETS: OVER_ALL_CLASSES} if draws else keys
+
+
+def marked_identity(identity: Identity, run: Record) -> Identity:
+    """With all that sets the run apart from one that begins today."""
+    uncorrected = {UNCORRECTED: run[UNCORRECTED]} if UNCORRECTED in run else {}
+    return {**marked(identity, run), **uncorrected}
+
+
+def is_incomplete(run: Record) -> bool:
+    """Whether its identity still lacks what only a command with its data and its plug-ins can supply."""
+    return run["identity"][TASKS] is None
+
+
+def drawing(run: Record) -> Drawing:
+    return _over_all_classes if run.get("began_in_format") == 1 else by_class
+
+
+def _over_all_classes(
+    ids: np.ndarray, groups: np.ndarray, tasks: np.ndarray, names: list[str], seed: int, purpose: str
+) -> list[np.ndarray]:
+    ids = generator(seed, purpose).permutation(ids)
+    ids = ids[np.argsort(groups[ids], kind="stable")]
+    return np.split(ids, np.flatnonzero(np.diff(groups[ids])) + 1)

@@ -1,0 +1,125 @@
+"""A user's plug-in: one Python file, and the local modules that it imports."""
+
+import ast
+import importlib
+import site
+import sys
+import sysconfig
+import types
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.storage import digest, read_text, write_text
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """Reading one, to hash or copy it, runs none of its code. Only `load` does."""
+
+    path: Path
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        """By their paths within a folder that they can be imported from. The plug-in's own comes first."""
+        found = {self.path.name: self.path}
+        roots = [self.path.parent, *_local_folders()]
+        unread = [self.path.name]
+        while unread:
+            name = unread.pop()
+            for module in _imports(_parsed(found[name]), package=Path(name).parent.parts):
+                for other, path in _module_files(module, roots).items():
+                    if other not in found:
+                        found[other] = path
+                        unread.append(other)
+        return found
+
+    @cached_property
+    def text_digest(self) -> str:
+        return digest({name: read_text(path) for name, path in self.files.items()})
+
+    @cached_property
+    def code_digest(self) -> str:
+        """The same for the same code, whatever its comments, docstrings and layout, and the plug-in's file name."""
+        own, *imported = ((name, _code(path)) for name, path in self.files.items())
+        return digest([own[1], dict(imported)])
+
+    def copy_into(self, folder: Path) -> Path:
+        """Returns the copy of the plug-in's own file, which finds the copies of its modules beside it."""
+        home = folder / self.text_digest[:12]
+        for name, path in self.files.items():
+            if not (home / name).exists():
+                write_text(home / name, read_text(path))
+        return home / self.path.name
+
+    def load(self) -> types.ModuleType:
+        """Named after its text, so that an edited plug-in is a new module and an unchanged one runs once."""
+        name = f"ucl_dist_plugin_{self.text_digest[:16]}"
+        if name in sys.modules:
+            return sys.modules[name]
+        for file in list(self.files)[1:]:  # which may have been edited since they were imported
+            sys.modules.pop(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+        importlib.invalidate_caches()
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(self.path)
+        # The folder stays on the path, for imports inside functions.
+        if str(self.path.parent) in sys.path:
+            sys.path.remove(str(self.path.parent))
+        sys.path.insert(0, str(self.path.parent))
+        try:
+            exec(compile(read_text(self.path), self.path, "exec"), module.__dict__)
+        except Exception as error:
+            del sys.modules[name]
+            raise UserError(f"The plug-in {self.path} cannot be imported: {error!r}.") from error
+        return module
+
+
+def _parsed(path: Path) -> ast.Module:
+    try:
+        return ast.parse(read_text(path), str(path))
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"The plug-in {path} cannot be imported: {error!r}.") from error
+
+
+def _code(path: Path) -> str:
+    tree = _parsed(path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [line for line in node.body if not _is_docstring(line)]
+    return ast.unparse(tree)
+
+
+def _is_docstring(line: ast.stmt) -> bool:
+    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+
+
+def _imports(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:
+    """Every dotted name that may be a module, in parts. `package` is the one that the file is in."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = list(package[: len(package) - node.level + 1]) if node.level else []
+            base += node.module.split(".") if node.module else []
+            names += [[*base, alias.name] for alias in node.names]
+    return [name for name in names if name[0] != "ucl_dist"]
+
+
+def _module_files(name: list[str], roots: list[Path]) -> dict[str, Path]:
+    """Of a module and of the packages that it is in, from the first root that has any."""
+    stems = ["/".join(name[:length]) for length in range(1, len(name) + 1)]
+    candidates = [file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py")]
+    for root in roots:
+        found = {file: root / file for file in candidates if (root / file).is_file()}
+        if found:
+            return found
+    return {}
+
+
+def _local_folders() -> list[Path]:
+    """Python's path, less its own library and the installed packages."""
+    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    folders = [Path(entry).absolute() for entry in sys.path]
+    return [folder for folder in folders if not any(folder.is_relative_to(other) for other in installed)]

@@ -1,0 +1,183 @@
+"""A run's parts by name: those that ucl-dist comes with, and those in a user's plug-ins."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import permutations
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import create_model
+
+from ucl_dist.config import Config, Options
+from ucl_dist.config.schema import Data, Model, ObjectiveOptions
+from ucl_dist.config.usage import ANYTHING
+from ucl_dist.data.sources.catalog import Layout
+from ucl_dist.engine.memory import Policy
+from ucl_dist.experiments.plugins import Plugin
+from ucl_dist.models.backbones import Backbone
+from ucl_dist.objectives.objective import Objective
+from ucl_dist.runtime.errors import UserError, unknown
+from ucl_dist.runtime.tables import modules_in
+from ucl_dist.strategies.strategy import Strategy
+
+PACKAGES = ("objectives", "strategies", "policies", "models", "data.sources.layouts")
+# The dicts that a file may define: what each holds, and its name in messages.
+TABLES: dict[str, tuple[type, str]] = {
+    "OBJECTIVES": (Objective, "objective"),
+    "STRATEGIES": (Strategy, "strategy"),
+    "POLICIES": (Policy, "memory policy"),
+    "BACKBONES": (Backbone, "backbone"),
+    "DATASETS": (Layout, "dataset"),
+}
+TITLES = {word: title for title, (_, word) in TABLES.items()}
+
+
+class Registry:
+    """Holds a table of each kind of part, and knows which code each part is."""
+
+    def __init__(self, plugins: Sequence[Path] = ()) -> None:
+        self._tables: dict[str, dict[str, Any]] = {title: {} for title in TABLES}
+        self._plugins: dict[tuple[str, str], Plugin] = {}  # by table and name
+        for module in _built_in():
+            self._add(module, None)
+        for plugin in map(Plugin, plugins):
+            module = plugin.load()
+            if not TABLES.keys() & vars(module):
+                raise UserError(f"The plug-in {plugin.path} defines none of {', '.join(TABLES)}.")
+            self._add(module, plugin)
+        self.objectives: dict[str, type[Objective]] = self._tables["OBJECTIVES"]
+        self.policies: dict[str, type[Policy]] = self._tables["POLICIES"]
+        self.backbones: dict[str, Backbone] = self._tables["BACKBONES"]
+        self.datasets: dict[str, Layout] = self._tables["DATASETS"]
+        in_order = sorted(self._tables["STRATEGIES"].items(), key=lambda item: item[1].order)
+        self.strategies: dict[str, type[Strategy]] = dict(in_order)
+
+    def _add(self, module: ModuleType, plugin: Plugin | None) -> None:
+        for title, (base, _) in TABLES.items():
+            table = self._tables[title]
+            for name, part in vars(module).get(title, {}).items():
+                is_word = isinstance(name, str) and name.removesuffix("/" if base is Backbone else "").isidentifier()
+                if name in table or name == "none" or not is_word:
+                    raise UserError(f"{module.__file__}: the name '{name}' in {title} is taken, or is not one word.")
+                table[name] = _as_part(part, base, f"{module.__file__}: '{name}' in {title}")
+                if plugin:
+                    self._plugins[title, name] = plugin
+
+    def find(self, title: str, name: str) -> Any:
+        """A backbone's name may be a family's, such as `timm/`, followed by a member's."""
+        table = self._tables[title]
+        if _entry(name) not in table:
+            error = unknown(TABLES[title][1], name, [known for known in table if "/" not in known])
+            families = " or ".join(f"{known}{name}" for known in table if "/" in known)
+            raise UserError(f"{error} Others are named as in {families}.") if families else error
+        return table[_entry(name)]
+
+    def backbone(self, spec: Model) -> Backbone:
+        backbone: Backbone = self.find("BACKBONES", spec.backbone)
+        backbone.check(spec)
+        return backbone
+
+    def with_layout(self, data: Data) -> Data:
+        """A copy that knows how to read itself."""
+        layout: Layout = self.find("DATASETS", data.dataset)
+        for feature in data.special_features:
+            if feature not in layout.offers:
+                offering = [name for name, other in self.datasets.items() if feature in other.offers]
+                raise UserError(f"data.{feature} is for data.dataset={' or '.join(offering)}, not {data.dataset}.")
+        data = data.model_copy()
+        data._layout = layout
+        return data
+
+    def options(self, title: str, name: str) -> type[Options]:
+        options = self.find(title, name).Options
+        return _with_name(options) if title == "OBJECTIVES" else options
+
+    def in_use(self, config: Config) -> list[tuple[str, str]]:
+        """The table and the name of each part that acts on the weights."""
+        used = [("BACKBONES", _entry(config.model.backbone)), ("OBJECTIVES", config.objective.name)]
+        used += [("STRATEGIES", name) for name in config.strategies]
+        return used if config.memory.policy == "none" else [*used, ("POLICIES", config.memory.policy)]
+
+    def reads(self, config: Config) -> set[str]:
+        """The keys of `usage.READ_BY_PARTS`, and any others, that this run's parts read."""
+        declared = [self.find(*part).reads for part in (*self.in_use(config), ("DATASETS", config.data.dataset))]
+        return {key for keys in declared for key in (ANYTHING if keys is None else keys)}
+
+    def code(self, title: str, name: str) -> str:
+        """Which code a part is: a plug-in's source, or the revision that a built-in part declares."""
+        plugin = self.plugin_of(title, name)
+        return f"source {plugin.code_digest[:12]}" if plugin else f"revision {self.find(title, name).revision}"
+
+    def plugin_of(self, title: str, name: str) -> Plugin | None:
+        return self._plugins.get((title, name))
+
+    def check(self, config: Config) -> None:
+        """Refuse a composition that makes no sense."""
+        self.backbone(config.model)
+        if config.memory.policy != "none":
+            self.find("POLICIES", config.memory.policy)
+        objective = self.objectives[config.objective.name]
+        strategies = {name: self.strategies[name] for name in config.strategies}
+        methods = {config.objective.name: objective, **strategies}
+        for name, method in methods.items():
+            reason = method.refusal(config, objective)
+            if reason:
+                raise UserError(f"Cannot use {name}: {reason}.")
+        for (name, method), (other_name, other) in permutations(methods.items(), 2):
+            reason = method.clash(other, other_name, config.strategies.get(other_name))
+            if reason:
+                raise UserError(f"Cannot use {name}: {reason}.")
+
+        self._check_memory(config, strategies)
+
+    def _check_memory(self, config: Config, strategies: dict[str, type[Strategy]]) -> None:
+        name = config.memory.policy
+        if name == "none":
+            return
+        policy: type[Policy] = self.find("POLICIES", name)
+        if policy.needs_tasks and not config.knows_tasks:
+            raise UserError(f"memory.policy={name} needs task boundaries, which only offline streams have.")
+        if not any(strategy.needs_memory for strategy in strategies.values()):
+            replaying = min((s.order, word) for word, s in self.strategies.items() if s.replays)[1]
+            raise UserError(f"memory.policy is set, and no strategy uses the memory. Add one, such as -c {replaying}.")
+        fillers = [word for word, strategy in strategies.items() if strategy.fills_memory]
+        if fillers and not policy.needs_filling:
+            passive = next(word for word, other in self.policies.items() if other.needs_filling)
+            raise UserError(
+                f"Cannot use {fillers[0]}: it fills the memory itself, so it needs memory.policy={passive}."
+            )
+        # A strategy that does not say what it reads may do anything, such as fill the memory.
+        if policy.needs_filling and not any(s.fills_memory or s.reads is None for s in strategies.values()):
+            filling = next(word for word, strategy in self.strategies.items() if strategy.fills_memory)
+            raise UserError(f"memory.policy={name} needs a strategy that fills the memory, such as -c {filling}.")
+
+
+def _entry(name: str) -> str:
+    return "".join(name.partition("/")[:2])
+
+
+def _as_part(part: Any, base: type, where: str) -> Any:
+    """A backbone and a dataset may be plain functions."""
+    if base in (Backbone, Layout):
+        if not isinstance(part, base) and not callable(part):
+            raise UserError(f"{where} must be a function.")
+        return part if isinstance(part, base) else base(part)
+    if not (isinstance(part, type) and issubclass(part, base)):
+        raise UserError(f"{where} must be a subclass of {base.__name__}.")
+    return part
+
+
+@cache
+def _built_in() -> list[ModuleType]:
+    return [module for package in PACKAGES for module in modules_in(f"ucl_dist.{package}")]
+
+
+@cache
+def _with_name(options: type[Options]) -> type[Options]:
+    """An objective's section also holds its name, which its own options need not declare."""
+    if issubclass(options, ObjectiveOptions):
+        return options
+    return create_model(
+        options.__name__, __base__=(ObjectiveOptions, options) if options is Options else (options, ObjectiveOptions)
+    )

@@ -1,0 +1,1 @@
+"""One memory policy to a file. Each names itself in its own POLICIES, as a plug-in does."""

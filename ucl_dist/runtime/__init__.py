@@ -1,0 +1,1 @@
+"""What any program needs: errors, seeds, files, locks, the console and processes."""

@@ -1,0 +1,105 @@
+"""Messages and progress: live on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+LINE_SECONDS = 15.0  # between plain progress lines
+SILENT_SECONDS = 60.0  # the longest that anything waits without a word
+
+# Markup and emoji are off because paths and class names are users' text.
+console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int, note: str = "") -> None: ...
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a run whose terminal has hung up must still get to save
+            console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
+
+
+def printable(text: str) -> str:
+    """File names need not be valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def show_messages(show: bool) -> None:
+    """Of several processes, one speaks."""
+    console.quiet = not show
+    logger = logging.getLogger("ucl_dist")
+    logger.handlers = [_Handler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+    """Yield a function that adds to the count and sets a note beside it. Threads may call it."""
+    if console.quiet or not console.is_terminal:
+        yield _lines(title, total, done)
+        return
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn()]
+    columns += [TimeRemainingColumn(), TextColumn("{task.fields[note]}", markup=False)]
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as display:
+        task = display.add_task(title, total=total, completed=done, note="")
+        yield lambda amount, note="": display.update(task, advance=amount, note=note)
+
+
+@contextmanager
+def not_in_silence(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
+    """Say what this process is doing, on any rank, whenever it has not called the yielded function for a while."""
+    ended = threading.Event()
+    since = time.monotonic()
+    patience = SILENT_SECONDS
+
+    def moved_on() -> None:
+        nonlocal since, patience
+        since = time.monotonic()
+        patience = SILENT_SECONDS
+
+    def watch() -> None:
+        nonlocal patience
+        while not ended.wait(SILENT_SECONDS / 10):
+            waited = time.monotonic() - since
+            if waited >= patience:
+                patience = 2 * waited
+                print(f"For {timedelta(seconds=round(waited))}: {printable(describe())}", file=sys.stderr, flush=True)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield moved_on
+    finally:
+        ended.set()
+        watcher.join()
+
+
+def _lines(title: str, total: int | None, first: int) -> Callable[..., None]:
+    lock = threading.Lock()
+    started = time.monotonic()
+    done = first
+    shown = started
+    console.print(f"{title}: {first:,} of {total:,}" if total else title)
+
+    def advance(amount: int, note: str = "") -> None:
+        nonlocal done, shown
+        with lock:
+            done += amount
+            now = time.monotonic()
+            if total and done > first and now - shown >= LINE_SECONDS:
+                shown = now
+                left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
+                console.print(f"{title}: {done:,} of {total:,}, {left} left  {note}".rstrip())
+
+    return advance

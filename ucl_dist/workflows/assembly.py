@@ -1,0 +1,110 @@
+"""The parts of a run, put together from its config."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property, partial
+
+from ucl_dist.config import Config
+from ucl_dist.data.samples import Drawing, Samples, by_class, select
+from ucl_dist.data.shards.build import ShardStatus, prepare
+from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.data.shards.outline import of_catalog
+from ucl_dist.data.streams import Stream
+from ucl_dist.data.views.pixels import Pixels
+from ucl_dist.engine import footprint
+from ucl_dist.engine.compiling import compiles
+from ucl_dist.engine.devices import memory_bytes
+from ucl_dist.engine.dry_run import DryRun, NeedsValuesError
+from ucl_dist.engine.encoding import Encoding
+from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.ranks import Ranks, cores_per_rank
+from ucl_dist.engine.trainer import Trainer
+from ucl_dist.evaluation.protocols import has_task_networks
+from ucl_dist.experiments.finding import check_data
+from ucl_dist.experiments.registry import Registry
+from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Assembly:
+    """The data comes first and alone, since it names the run, and a finished run needs no model."""
+
+    def __init__(self, config: Config, ranks: Ranks, data_checked: bool = False) -> None:
+        """With `data_checked`, the shards have just been compared with the dataset, and stand for it."""
+        self.config = config
+        self.ranks = ranks
+        self.drawing: Drawing = by_class  # a stored run may have its own, to be set before `samples` is used
+        self._memory = -ranks.highest([-memory_bytes(ranks.device)])[0]  # of the smallest device
+        self.prepared = ranks.on_main(
+            lambda: prepare(config.data, data_checked, self._check_before_reading, partial(check_data, config))
+        )
+
+    @cached_property
+    def samples(self) -> Samples:
+        return select(self.prepared.manifest, self.config, self.drawing)
+
+    @cached_property
+    def stream(self) -> Stream:
+        return Stream(self.config, self.samples.train)
+
+    @contextmanager
+    def encoding(self, compiled: bool = False, micro_batch: int | None = None) -> Iterator[Encoding]:
+        workers = self.config.data.workers or cores_per_rank()
+        with closing(Pixels(self.prepared, self.ranks.device, workers)) as pixels:
+            yield Encoding(self.config, pixels, self.ranks, compiled, micro_batch)
+
+    @contextmanager
+    def trainer(self) -> Iterator[Trainer]:
+        config = self.config
+        ranks = self.ranks
+        samples = self.samples
+        images = self.stream.images
+        learner = self._learner(self.prepared.manifest)
+        grows = has_task_networks(learner.backbone)
+        if grows and not samples.within_task:
+            raise UserError("A network for each task is scored within tasks, which needs two classes in each.")
+        for hooks in learner.hooks:
+            hooks.check_stream(learner, images)
+
+        crop_bytes = footprint.bytes_per_crop(learner, ranks.compute_dtype.itemsize)
+        micro_batch = ranks.on_main(lambda: self._micro_batch(learner, crop_bytes, self.prepared.manifest))
+        if micro_batch != config.train.micro_batch:
+            size = f"{self._memory / 2**30:.1f} GiB"
+            log.info(
+                "A step does not fit in %s, so it recomputes activations: train.micro_batch=%d.", size, micro_batch
+            )
+        # A network that grows would be compiled again for each task.
+        crops = 0 if grows else images * config.stream.repeats * footprint.crops_per_arrival(learner)
+        compiled = compiles(config.train.compile, ranks, crops * crop_bytes)
+        with self.encoding(compiled, micro_batch) as encoding:
+            yield Trainer(learner, encoding, samples.labels)
+
+    def _learner(self, manifest: Manifest) -> Learner:
+        return Learner(self.config, Registry(self.config.plugins), len(manifest.classes), manifest.tasks)
+
+    def _micro_batch(self, learner: Learner, crop_bytes: int, manifest: Manifest) -> int | None:
+        """Refuses a step that cannot fit."""
+        config = self.config
+        ranks = self.ranks
+        if config.train.stop_after == 0 or footprint.surely_fits(learner, crop_bytes, ranks.size, self._memory):
+            return config.train.micro_batch
+        dry_run = DryRun(config, Registry(config.plugins), manifest, ranks.device.type, ranks.precision)
+        try:
+            with not_in_silence(lambda: "working out how a step will fit the device."):
+                fit = footprint.fit(dry_run, ranks.size, self._memory)
+        except NeedsValuesError:
+            log.info("This model cannot run on shapes alone, so nothing has checked that a step fits the device.")
+            return config.train.micro_batch
+        if fit.cost.peak > footprint.HOPELESS * self._memory:
+            raise footprint.cannot_fit(config, fit, ranks.size, self._memory)
+        return fit.micro_batch
+
+    def _check_before_reading(self, status: ShardStatus) -> None:
+        """Reading a dataset can take hours, and a step that cannot fit should not wait for that."""
+        assert status.catalog is not None
+        manifest = of_catalog(status.catalog, self.config.data).manifest
+        learner = self._learner(manifest)
+        self._micro_batch(learner, footprint.bytes_per_crop(learner, self.ranks.compute_dtype.itemsize), manifest)

@@ -1,0 +1,75 @@
+"""metrics.jsonl, the trackers, and the check that every step's loss is finite."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ucl_dist.engine.trainer import Outcome
+from ucl_dist.runtime.errors import RunError
+from ucl_dist.runtime.storage import writing
+
+
+class Journal:
+    """A GPU's step is read back during the next one, so that the host never waits for it."""
+
+    def __init__(self, path: Path | None, steps: int, listen: Callable[[dict[str, Any]], None]) -> None:
+        """Only the main rank has a `path`. Lines after the first `steps` are of work that will be done again."""
+        self._path = path
+        self._listen = listen
+        self._pending: tuple[dict[str, Any], list[str], torch.Tensor, torch.cuda.Event | None] | None = None
+        self._clock = time.perf_counter()
+        if path:
+            with writing(path), path.open("a+b") as file:
+                file.seek(0)
+                file.truncate(sum(len(line) for line in islice(file, steps) if line.endswith(b"\n")))
+
+    def add(self, line: dict[str, Any], outcome: Outcome) -> None:
+        values = torch.stack([*outcome.values.values()])
+        event = None
+        if values.is_cuda:
+            values = values.to("cpu", non_blocking=True)
+            event = torch.cuda.Event()
+            event.record()
+        self.flush()
+        self._pending = line, list(outcome.values), values, event
+        if event is None:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pending is None:
+            return
+        line, names, values, event = self._pending
+        self._pending = None
+        if event:
+            event.synchronize()
+        numbers = dict(zip(names, values.tolist(), strict=True))
+        broken = [f"{name} is {value}" for name, value in numbers.items() if not math.isfinite(value)]
+        if broken:
+            raise RunError(
+                f"Step {line['step']} is not finite: {', '.join(broken)}.\n"
+                "Nothing of it was saved. Lower optimizer.lr or, under fp16, use bf16."
+            )
+        now = time.perf_counter()
+        line = {**line, **numbers, "seconds": round(now - self._clock, 6)}
+        self._clock = now
+        if self._path:
+            with writing(self._path), self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        self._listen(line)
+
+    def sync(self) -> None:
+        """A checkpoint must never be ahead of the log."""
+        if self._path:
+            with writing(self._path), self._path.open("a") as file:
+                os.fsync(file.fileno())
+
+    def restart_clock(self) -> None:
+        """After work that is no step's."""
+        self._clock = time.perf_counter()

@@ -1,0 +1,1 @@
+"""`ucl-dist plan`: what a command will take."""

@@ -1,0 +1,95 @@
+"""`ucl-dist eval`: a saved encoder beside the untrained one, with other settings, probes or data."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ucl_dist.config.schema import OPERATIONAL
+from ucl_dist.config.text import flatten
+from ucl_dist.evaluation.metrics import mean
+from ucl_dist.evaluation.protocols import PROTOCOLS, score
+from ucl_dist.experiments.identity import scoring_of
+from ucl_dist.experiments.runs import EVALUATION_FORMAT, Run, target_name
+from ucl_dist.reporting.summary import headline, show_results
+from ucl_dist.runtime.console import console
+from ucl_dist.runtime.storage import digest, write_json
+from ucl_dist.workflows.saved import Opened, encoder_name, load_backbone, note_revisions, opened, stored_config
+
+
+def rescore(
+    path: Path,
+    task: str | int = "last",
+    on: str | None = None,
+    overrides: Sequence[str] = (),
+    plugins: Sequence[Path] = (),
+    linear: bool = False,
+    cluster: bool = False,
+) -> dict[str, Any]:
+    """Shows the scores, writes them to the run's `evaluations` folder, and returns them."""
+    run = Run(path)
+    config = stored_config(run, on, overrides, plugins)
+    name = encoder_name(run, task)
+    note_revisions(run)
+    backbones = [load_backbone(run, which, plugins) for which in (name, "untrained")]
+    if on:  # of a network with columns, only the newest has a meaning on other data
+        backbones = [nn.Sequential(backbone) for backbone in backbones]
+    with opened(run, config, own_data=on is None) as data:
+        ranks = data.encoding.ranks
+        seen = 0 if on or name == "untrained" else int(name.removeprefix("task-")) + 1
+        trained, untrained = (score(data.placed(backbone), data.encoding, data.samples, seen) for backbone in backbones)
+        probes = [_probes(backbone, data, linear, cluster) for backbone in backbones]
+
+    knn: dict[str, Any] = dict.fromkeys(PROTOCOLS)
+    for protocol in PROTOCOLS:
+        if trained[protocol] and not (on and protocol == "within_task"):
+            knn[protocol] = {
+                "accuracy": mean(trained[protocol]),
+                "forgetting": None,
+                "untrained": mean(untrained[protocol]),
+                "by_task": trained[protocol],
+                "k": config.eval.k,
+                "temperature": config.eval.temperature,
+            }
+    values = flatten(config.model_dump(mode="json"))
+    settings = {key: value for key, value in values.items() if key.startswith("data.") and key not in OPERATIONAL}
+    settings.update(scoring_of(config, data.prepared.manifest, data.prepared.loader))
+    results = {
+        "format": EVALUATION_FORMAT,
+        "encoder": name,
+        "last": run.finished and name == encoder_name(run, "last"),
+        "on": on and target_name(on),
+        "settings": settings,
+        "split": "validation" if config.data.validation else "test",
+        "headline": headline(config.eval.headline, knn),
+        "knn": knn,
+        "probes": {key: {"accuracy": value, "untrained": probes[1][key]} for key, value in probes[0].items()},
+    }
+    if ranks.is_main:
+        show_results(results)
+        target = (
+            run.path / "evaluations" / f"{config.data.dataset}-{name}-{digest([settings, linear, cluster])[:8]}.json"
+        )
+        write_json(target, results)
+        console.print(f"Wrote {target}")
+    return results
+
+
+def _probes(backbone: nn.Module, data: Opened, linear: bool, cluster: bool) -> dict[str, float]:
+    if not linear and not cluster:
+        return {}
+    from ucl_dist.evaluation.probes import clustering, linear_probe
+
+    samples = data.samples
+    scores = {}
+    test = data.encoding.embed(backbone, samples.test).cpu().numpy()
+    labels = samples.labels[samples.test]
+    if linear:
+        bank = data.encoding.embed(backbone, samples.bank).cpu().numpy()
+        scores["linear probe"] = data.encoding.ranks.on_main(
+            lambda: linear_probe(bank, samples.labels[samples.bank], test, labels)
+        )
+    if cluster:
+        scores.update(data.encoding.ranks.on_main(lambda: clustering(test, labels)))
+    return scores

@@ -1,0 +1,179 @@
+"""A run from its config to its results: what `ucl-dist train` does on every rank."""
+
+import logging
+import os
+import platform
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from ucl_dist.config import Config
+from ucl_dist.data.shards.build import resolve_loader
+from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.engine.cpu import keep_freed_memory
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.experiments import migrations
+from ucl_dist.experiments.finding import Found, check_data, check_keys, find
+from ucl_dist.experiments.identity import Identity, differences, identify, scoring_of
+from ucl_dist.experiments.runs import FORMAT, Results, Run
+from ucl_dist.reporting.summary import show_results
+from ucl_dist.runtime.locks import locked
+from ucl_dist.runtime.signals import Signals
+from ucl_dist.workflows import scoring as scores
+from ucl_dist.workflows.assembly import Assembly
+from ucl_dist.workflows.failures import failure_noted
+from ucl_dist.workflows.loop import Loop, handle_missing_checkpoints
+from ucl_dist.workflows.monitor import Monitor
+from ucl_dist.workflows.provenance import provenance
+from ucl_dist.workflows.trackers import check_trackers
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, signals: Signals | None = None, data_checked: bool = False, own_process: bool = False) -> Run:
+    """Start the run, resume it, score it anew, or show its result.
+
+    A sweep's runs share `signals`, so that one which comes too late to stop a run stops the next.
+    A Slurm job's data has been checked on submission, so its GPUs do not wait for that at each start.
+    Only in a process of our own, and never in a user's notebook, is the C library's allocator tuned.
+    """
+    check_trackers(config)
+    ranks = Ranks(config.train)
+    ranks.on_main(lambda: check_keys(config))
+    assembly = Assembly(config, ranks, data_checked)
+    found = ranks.on_main(lambda: _find(config, assembly.prepared.manifest, ranks))
+    if found.note:
+        log.info("%s", found.note)
+    if found.precision != ranks.precision:
+        log.warning("The run began in %s, and goes on in it, though that may be slow on this GPU.", found.precision)
+        assembly.ranks = ranks = Ranks(config.train.model_copy(update={"precision": found.precision}))
+
+    run = found.run
+    with ExitStack() as stack:
+
+        def claim() -> bool:
+            """Whether there is anything to do."""
+            if not _is_done(run, assembly):
+                stack.enter_context(locked(run.lock, refusal=f"Another process is running {run.path}."))
+                check_keys(config)  # whoever held the lock a moment ago may have written there
+                check_data(config, assembly.prepared.manifest)
+            return not _is_done(run, assembly)
+
+        if ranks.on_main(claim):
+            work = _Work.of(assembly, run)
+            if ranks.on_main(lambda: run.finished):
+                work.score_anew()
+            elif not work.train(signals, own_process):
+                return run
+    if ranks.is_main:
+        show_results(run.results())
+        log.info("Report: %s", run.path / "report.html")
+    return run
+
+
+def _find(config: Config, manifest: Manifest, ranks: Ranks) -> Found:
+    loader = resolve_loader(config.data)
+    identity = identify(config, manifest, loader, ranks.precision)
+    precisions = config.train.possible_precisions(gpu=ranks.device.type == "cuda")
+    return find(config, identity, scoring_of(config, manifest, loader), precisions)
+
+
+def _is_done(run: Run, assembly: Assembly) -> bool:
+    scoring = scoring_of(assembly.config, assembly.prepared.manifest, assembly.prepared.loader)
+    if not run.finished or differences(run.results()["scoring"], migrations.marked(scoring, run.record())):
+        return False
+    return not (migrations.is_incomplete(run.record()) and os.access(run.path, os.W_OK))
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What is done to a run's folder, by a process that holds its lock."""
+
+    assembly: Assembly
+    run: Run
+    identity: Identity
+    scoring: Identity
+
+    @classmethod
+    def of(cls, assembly: Assembly, run: Run) -> "_Work":
+        config = assembly.config
+        manifest = assembly.prepared.manifest
+        loader = assembly.prepared.loader
+        record = assembly.ranks.on_main(lambda: run.record() if run.exists else {})
+        assembly.drawing = migrations.drawing(record)
+        identity = identify(config, manifest, loader, assembly.ranks.precision)
+        return cls(assembly, run, identity, migrations.marked(scoring_of(config, manifest, loader), record))
+
+    def train(self, signals: Signals | None, own_process: bool) -> bool:
+        """Returns whether the run has come to its end."""
+        assembly = self.assembly
+        run = self.run
+        with assembly.trainer() as trainer:
+            if own_process and trainer.ranks.device.type == "cpu":
+                keep_freed_memory(trainer.encoding.micro_batch is None)
+            trainer.ranks.on_main(self._begin)
+            log.info("%s", assembly.samples.describe())
+            with failure_noted(run, trainer):
+                monitor = Monitor(assembly.config, assembly.stream.iterations)
+                listeners = monitor.step, monitor.evaluation
+                loop = Loop(trainer, assembly.stream, assembly.samples, run, self.scoring, *listeners, signals)
+                with monitor.watching(loop, self.identity):
+                    ended = loop.train()
+                if ended:
+                    trainer.ranks.on_main(lambda: self._publish(self._results(loop)))
+                else:
+                    log.info("Saved at step %d. To go on, repeat without train.stop_after.", loop.position.steps)
+        return ended
+
+    def score_anew(self) -> None:
+        """For a finished run. Only a scoring that it has never had takes any work."""
+        assembly = self.assembly
+        run = self.run
+        ranks = self.assembly.ranks
+        earlier = ranks.on_main(run.results)
+        results = ranks.on_main(lambda: run.results_under(self.scoring))
+        if results is None:
+            scores.say_why(earlier["scoring"], self.scoring)
+            samples = assembly.samples
+            with assembly.encoding() as encoding:
+                evaluations = scores.scored_again(earlier["evaluations"], run, encoding, samples)
+            results = {**earlier, **scores.scores_of(evaluations, assembly.config, samples, self.scoring)}
+            results["images"] = {**earlier["images"], "bank": len(samples.bank), "test": len(samples.test)}
+        ranks.on_main(lambda: run.begin(assembly.config, self.identity, self.scoring, start=None))
+        ranks.on_main(lambda: self._publish(results))
+
+    def _begin(self) -> None:
+        config = self.assembly.config
+        ranks = self.assembly.ranks
+        loader = self.assembly.prepared.loader
+        handle_missing_checkpoints(self.run)
+        device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
+        start = provenance(device, ranks.size, loader, config.data.source.name)
+        self.run.begin(config, self.identity, self.scoring, start)
+        log.info("Run: %s\n%d x %s, %s, loader %s.", self.run.path, ranks.size, device, ranks.precision, loader)
+
+    def _results(self, loop: Loop) -> Results:
+        config = loop.config
+        position = loop.position
+        samples = loop.samples
+        return {
+            "format": FORMAT,
+            "steps": position.steps,
+            "crops": position.crops,
+            "seconds": round(position.seconds, 1),
+            "world_size": loop.ranks.size,
+            "loader": self.assembly.prepared.loader,
+            "precision": loop.ranks.precision,
+            "images": {"stream": loop.stream.sizes, "bank": len(samples.bank), "test": len(samples.test)},
+            "class_list": config.data.classes is not None,
+            "labelled": samples.labelled,
+            "task_classes": samples.task_classes,
+            **scores.scores_of(position.evaluations, config, samples, self.scoring),
+        }
+
+    def _publish(self, results: Results) -> None:
+        from ucl_dist.reporting.page import write_report
+
+        write_report(self.run, results)
+        self.run.write_results(results)  # last, since it marks the run as finished
