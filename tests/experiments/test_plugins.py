@@ -6,6 +6,7 @@ import torch
 import ucl_dist
 from tests.tiny import PRECISE, assert_same_run, losses
 from ucl_dist.cli import main
+from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
 
@@ -153,3 +154,13 @@ def test_a_policy_that_keeps_a_slot_twice_is_refused(tiny):
     Path("mine.py").write_text(PARTS.replace("np.arange(len(memory))[: memory.capacity]", "[0, 0]"))
     with pytest.raises(UserError, match="must keep ascending slots"):
         tiny.train("plugins=[mine.py]", "memory.policy=oldest")
+
+
+def test_a_package_is_no_local_module_wherever_it_is_installed(monkeypatch):
+    Path("elsewhere/library-1.0.dist-info").mkdir(parents=True)
+    Path("shared").mkdir()
+    for file in ("elsewhere/library.py", "shared/ours.py"):
+        Path(file).touch()
+        monkeypatch.syspath_prepend(Path(file).parent.absolute())
+    Path("mine.py").write_text("import json, library, ours, torch")
+    assert list(Plugin(Path("mine.py").absolute()).files) == ["mine.py", "ours.py"]

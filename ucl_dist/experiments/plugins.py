@@ -2,16 +2,17 @@
 
 import ast
 import importlib
-import site
 import sys
 import sysconfig
 import types
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, read_text, write_text
+
+_imported: dict[str, tuple[Path, str]] = {}  # the file and the text of each local module that a plug-in has used
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,7 @@ class Plugin:
         name = f"ucl_dist_plugin_{self.text_digest[:16]}"
         if name in sys.modules:
             return sys.modules[name]
-        for file in list(self.files)[1:]:  # which may have been edited since they were imported
-            sys.modules.pop(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+        self._forget_edited_modules()
         importlib.invalidate_caches()
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(self.path)
@@ -73,6 +73,17 @@ class Plugin:
             del sys.modules[name]
             raise UserError(f"The plug-in {self.path} cannot be imported: {error!r}.") from error
         return module
+
+    def _forget_edited_modules(self) -> None:
+        """Python would go on with the old code of a module that has been edited since, as in a notebook."""
+        modules = {}
+        for file, path in list(self.files.items())[1:]:
+            name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            modules[name] = path, read_text(path)
+        if any(_imported.get(name, source) != source for name, source in modules.items()):
+            for name in modules:
+                sys.modules.pop(name, None)
+        _imported.update(modules)
 
 
 def _parsed(path: Path) -> ast.Module:
@@ -119,7 +130,14 @@ def _module_files(name: list[str], roots: list[Path]) -> dict[str, Path]:
 
 
 def _local_folders() -> list[Path]:
-    """Python's path, less its own library and the installed packages."""
-    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    """Python's path, less its own library and the folders that packages are installed in."""
     folders = [Path(entry).absolute() for entry in sys.path]
-    return [folder for folder in folders if not any(folder.is_relative_to(other) for other in installed)]
+    return [folder for folder in folders if not _holds_installed_code(folder)]
+
+
+@cache
+def _holds_installed_code(folder: Path) -> bool:
+    """A cluster's modules, and `pip install --target`, put such folders anywhere."""
+    if folder.is_relative_to(sysconfig.get_path("stdlib")) or folder.name in ("site-packages", "dist-packages"):
+        return True
+    return any(folder.glob("*.dist-info"))
