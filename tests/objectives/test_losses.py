@@ -33,7 +33,8 @@ def lightly():
 
 
 def objective(name, dim=5):
-    config = load_config(["cifar10_split", name, "debug"], [f"model.projector_dim={dim}"])
+    keys = [] if name == "supervised" else [f"model.projector_dim={dim}"]
+    config = load_config(["cifar10_split", name, "debug"], keys)
     learner = SimpleNamespace(config=config, width=dim, classes=dim, backbone=nn.Linear(1, 1))
     return Registry().objectives[name](config.objective, learner).double()
 
