@@ -18,7 +18,7 @@ from benchmarks.timing import seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Train
-from ucl_dist.engine.ranks import Ranks
+from ucl_dist.engine.ranks import MOST_RANKS_IN_BF16, Ranks
 
 # GPUs: the assumed latency of a collective in seconds, and its bus bandwidth in bytes a second.
 # Eight share NVLink; more are joined by one 400 Gb/s link each.
@@ -57,7 +57,7 @@ def _counted(config: Config, size: int) -> tuple[int, dict[str, int]]:
     ranks = OneOfMany(config.train, size)
     with looping(config, ranks) as (loop, _), FlopCounterMode(display=False) as flops:
         loop.advance()
-        gradients = sum(2 * parameter.numel() for parameter in loop.trainer.learner.trainable())  # GPUs send bf16
+        gradients = sum(parameter.nbytes for parameter in loop.trainer.learner.trainable())
     return flops.get_total_flops(), {
         "reductions": len(ranks.reduced),
         "reduced_bytes": sum(ranks.reduced),
@@ -89,7 +89,6 @@ def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str
     repeated = 2 * of_400 - of_200
     share = repeated / (shared + repeated)
     calls = counts["reductions"] + counts["gathers"] + counts["gradient_buckets"]
-    moved = 2 * (counts["gradient_bytes"] + counts["reduced_bytes"]) + counts["gathered_bytes"]
 
     timed = one_gpu is not None
     step = one_gpu or ASSUMED_STEP
@@ -97,6 +96,8 @@ def scale_out(workload: Workload, work: Path, one_gpu: float | None) -> dict[str
     result: dict[str, Any] = {**counts, "repeated_share": share, "timed": timed}
     for size, (latency, bandwidth) in NETWORK.items():
         compute = _rank_seconds(usual, size) if timed else step * (share + (1 - share) / size)
+        gradients = counts["gradient_bytes"] / (2 if size <= MOST_RANKS_IN_BF16 else 1)
+        moved = 2 * (gradients + counts["reduced_bytes"]) + counts["gathered_bytes"]
         network = calls * latency + moved / bandwidth
         efficiency = step / (size * (compute + network))
         result[f"{size}_gpus"] = {"rank_ms": 1e3 * compute, "network_ms": 1e3 * network, "efficiency": efficiency}
