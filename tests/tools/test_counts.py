@@ -24,7 +24,7 @@ def imagenet(real, tmp_path_factory):
 
 
 def test_a_rank_of_the_headline_command(imagenet, capsys):
-    counts = count("--ranks", 4, "--rank", 3, "--warm", 3, *imagenet)
+    counts = count("--ranks", 4, "--rank", 3, *imagenet)
     assert counts["micro_batch"] is None
     assert counts["operators"] <= 950
     assert counts["traffic outside products, MB"] <= 105_000
