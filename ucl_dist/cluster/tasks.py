@@ -1,6 +1,7 @@
 """How the tasks that `srun` started become ranks, and find each other."""
 
 import json
+import math
 import os
 import platform
 import socket
@@ -57,7 +58,7 @@ def slurm_ranks() -> dict[str, str]:
         "RANK": os.environ["SLURM_PROCID"],
         "LOCAL_RANK": os.environ["SLURM_LOCALID"],
         "WORLD_SIZE": str(tasks),
-        "LOCAL_WORLD_SIZE": str(-(-tasks // nodes)),
+        "LOCAL_WORLD_SIZE": str(math.ceil(tasks / nodes)),
     }
 
 

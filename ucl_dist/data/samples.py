@@ -64,14 +64,15 @@ def by_class(
 ) -> list[np.ndarray]:
     """A class's order depends on its own name and images alone. Each task holds out its own validation images."""
     shuffled = []
-    for group in _grouped(ids, groups):
+    for group in grouped(ids, groups):
         lots = generator(seed, f"{purpose} {names[groups[group[0]]]}").random(len(group))
         group = group[lots.argsort()]
-        shuffled += _grouped(group, tasks) if purpose == "validation" else [group]
+        shuffled += grouped(group, tasks) if purpose == "validation" else [group]
     return shuffled
 
 
-def _grouped(ids: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+def grouped(ids: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """A group for each key, in which the ids keep their order."""
     ids = ids[np.argsort(keys[ids], kind="stable")]
     return np.split(ids, np.flatnonzero(np.diff(keys[ids])) + 1)
 

@@ -1,5 +1,6 @@
 """Whether this process can use a GPU, how that is set up, and how much memory its device has."""
 
+import math
 import os
 import re
 import shutil
@@ -138,4 +139,5 @@ def memory_bytes(device: torch.device) -> int:
         free = total - CONTEXT_BYTES - torch.cuda.memory_reserved()
     allowed = min(free + torch.cuda.memory_reserved(), total * torch.cuda.get_per_process_memory_fraction())
     shares_gpu = torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo"
-    return int(allowed / (-(-local_ranks // torch.cuda.device_count()) if shares_gpu else 1))
+    ranks_on_gpu = math.ceil(local_ranks / torch.cuda.device_count()) if shares_gpu else 1
+    return int(allowed / ranks_on_gpu)

@@ -13,7 +13,7 @@ from ucl_dist.config import Config
 from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree
 from ucl_dist.config.usage import ANYTHING, PREDICTOR, PROJECTOR, unused_keys
-from ucl_dist.data.samples import Drawing, by_class
+from ucl_dist.data.samples import Drawing, by_class, grouped
 from ucl_dist.experiments import identity as ids
 from ucl_dist.experiments.identity import (
     CODE,
@@ -176,6 +176,4 @@ def drawing(run: Record) -> Drawing:
 def _over_all_classes(
     ids: np.ndarray, groups: np.ndarray, tasks: np.ndarray, names: list[str], seed: int, purpose: str
 ) -> list[np.ndarray]:
-    ids = generator(seed, purpose).permutation(ids)
-    ids = ids[np.argsort(groups[ids], kind="stable")]
-    return np.split(ids, np.flatnonzero(np.diff(groups[ids])) + 1)
+    return grouped(generator(seed, purpose).permutation(ids), groups)

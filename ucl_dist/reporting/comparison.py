@@ -137,7 +137,7 @@ def _word(group: Group, key: str) -> str:
     value: Any = group.identity.get(key)
     if key == SUBSETS:
         return f"subsets {value or 'drawn by class'}"
-    if key == "data fingerprint":
+    if key == FINGERPRINT:
         return f"data {group.dataset} {value[:8]}"
     if key.endswith("fingerprint"):
         value = value[:8]

@@ -22,6 +22,7 @@ from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.evaluation.protocols import has_task_networks
 from ucl_dist.experiments.finding import check_data
+from ucl_dist.experiments.identity import Identity, identify, scoring_of
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.runtime.console import not_in_silence
 from ucl_dist.runtime.errors import UserError
@@ -41,6 +42,15 @@ class Assembly:
         self.prepared = ranks.on_main(
             lambda: prepare(config.data, data_checked, self._check_before_reading, partial(check_data, config))
         )
+
+    @cached_property
+    def scoring(self) -> Identity:
+        return scoring_of(self.config, self.prepared.manifest, self.prepared.loader)
+
+    @property
+    def identity(self) -> Identity:
+        """Not cached: a stored run may go on in another precision than the ranks first took."""
+        return identify(self.config, self.prepared.manifest, self.prepared.loader, self.ranks.precision)
 
     @cached_property
     def samples(self) -> Samples:

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from ucl_dist.config import Config
-from ucl_dist.data.shards.build import resolve_loader
-from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.finding import Found, check_data, check_keys, find
-from ucl_dist.experiments.identity import Identity, differences, identify, scoring_of
+from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.experiments.runs import FORMAT, Results, Run
 from ucl_dist.reporting.summary import show_results
 from ucl_dist.runtime.locks import locked
@@ -42,7 +40,7 @@ def train(config: Config, signals: Signals | None = None, data_checked: bool = F
     ranks = Ranks(config.train)
     ranks.on_main(lambda: check_keys(config))
     assembly = Assembly(config, ranks, data_checked)
-    found = ranks.on_main(lambda: _find(config, assembly.prepared.manifest, ranks))
+    found = ranks.on_main(lambda: _find(assembly))
     if found.note:
         log.info("%s", found.note)
     if found.precision != ranks.precision:
@@ -72,16 +70,14 @@ def train(config: Config, signals: Signals | None = None, data_checked: bool = F
     return run
 
 
-def _find(config: Config, manifest: Manifest, ranks: Ranks) -> Found:
-    loader = resolve_loader(config.data)
-    identity = identify(config, manifest, loader, ranks.precision)
-    precisions = config.train.possible_precisions(gpu=ranks.device.type == "cuda")
-    return find(config, identity, scoring_of(config, manifest, loader), precisions)
+def _find(assembly: Assembly) -> Found:
+    config = assembly.config
+    precisions = config.train.possible_precisions(gpu=assembly.ranks.device.type == "cuda")
+    return find(config, assembly.identity, assembly.scoring, precisions)
 
 
 def _is_done(run: Run, assembly: Assembly) -> bool:
-    scoring = scoring_of(assembly.config, assembly.prepared.manifest, assembly.prepared.loader)
-    if not run.finished or differences(run.results()["scoring"], migrations.marked(scoring, run.record())):
+    if not run.finished or differences(run.results()["scoring"], migrations.marked(assembly.scoring, run.record())):
         return False
     return not (migrations.is_incomplete(run.record()) and os.access(run.path, os.W_OK))
 
@@ -97,13 +93,9 @@ class _Work:
 
     @classmethod
     def of(cls, assembly: Assembly, run: Run) -> "_Work":
-        config = assembly.config
-        manifest = assembly.prepared.manifest
-        loader = assembly.prepared.loader
         record = assembly.ranks.on_main(lambda: run.record() if run.exists else {})
         assembly.drawing = migrations.drawing(record)
-        identity = identify(config, manifest, loader, assembly.ranks.precision)
-        return cls(assembly, run, identity, migrations.marked(scoring_of(config, manifest, loader), record))
+        return cls(assembly, run, assembly.identity, migrations.marked(assembly.scoring, record))
 
     def train(self, signals: Signals | None, own_process: bool) -> bool:
         """Returns whether the run has come to its end."""
