@@ -9,7 +9,7 @@ import torch
 from tests.tiny import CHECKOUT, PRECISE, assert_same_run
 from ucl_dist.config.schema import Model, Train
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups
-from ucl_dist.engine.encoding import evaluating
+from ucl_dist.engine.embedder import evaluating
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments.registry import Registry

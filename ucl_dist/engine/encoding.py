@@ -12,11 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ucl_dist.config import Config
 from ucl_dist.data.views.pixels import Pixels, upload
-from ucl_dist.data.views.recipes import central_recipes
-from ucl_dist.data.views.render import render
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups, joined, statistics_frozen
 from ucl_dist.engine.cropping import Cropper
 from ucl_dist.engine.crops import Crops, Layout, lay_out
+from ucl_dist.engine.embedder import Embedder
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.engine.recompute import Recomputation
 from ucl_dist.models.dropout import Dropping, KeyedDropout
@@ -35,25 +34,13 @@ class Batch:
     iteration: int = 0
 
 
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    try:
-        yield
-    finally:
-        network.train()  # on which some networks drop what they cached from their weights
-        for module, mode in modes.items():
-            module.training = mode
-
-
 def collect(rows: Tensor, layout: Layout, ranks: Ranks) -> Tensor:
     """From this rank's outputs, pass by pass, to all ranks' in the order of the rows."""
     gathered = ranks.gather(rows, layout.counts).to(ranks.dtype)
     return gathered if layout.restore is None else gathered.index_select(0, upload(layout.restore, rows.device))
 
 
-class Encoding:
+class Encoding(Embedder):
     """Turns a step's plan into this rank's crops, and those into the features of all ranks' crops.
 
     It owns no weights: it runs whichever network it is given, for training, for a teacher or for evaluation.
@@ -62,9 +49,7 @@ class Encoding:
     def __init__(
         self, config: Config, pixels: Pixels, ranks: Ranks, compiled: bool = False, micro_batch: int | None = None
     ) -> None:
-        self.config = config
-        self.pixels = pixels
-        self.ranks = ranks
+        super().__init__(config, pixels, ranks)
         self.compiled = compiled
         self.micro_batch = micro_batch
         self.has_dropout = False  # the trainer knows
@@ -174,31 +159,3 @@ class Encoding:
             KeyedDropout(dropping.rows) if dropping else nullcontext(),
         ):
             yield
-
-    @torch.no_grad()
-    def embed_share(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
-        """[images, width] for `ids[rank::size]`, unaugmented, in evaluation mode and without mixed precision."""
-        config = self.config
-        ranks = self.ranks
-        batch = config.eval.batch
-        mine = ids[ranks.rank :: ranks.size]
-        result = torch.empty(0)
-        with evaluating(network), ranks.autocast(False):
-            # All ranks take as many turns, since `poll` is a collective.
-            for start in range(0, len(ids[:: ranks.size]), batch):
-                poll()
-                chunk = mine[start : start + batch]
-                images = self.pixels.get(chunk if len(chunk) else ids[:1])
-                self.pixels.prefetch(mine[start + batch : start + 2 * batch])
-                recipes = central_recipes(images, config.eval.crop)
-                features = network(render(images, recipes, config.views, config.data.size, ranks.dtype))
-                if start == 0:
-                    result = features.new_empty(len(mine), features.shape[1])
-                result[start : start + batch] = features[: len(chunk)]
-        return result
-
-    def embed(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
-        """The same for all of `ids`, on every rank."""
-        shares = [np.arange(rank, len(ids), self.ranks.size) for rank in range(self.ranks.size)]
-        features = self.ranks.gather(self.embed_share(network, ids, poll), [len(share) for share in shares])
-        return features[upload(np.argsort(np.concatenate(shares)), features.device)]

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from ucl_dist.data.streams import Iteration
 from ucl_dist.engine.compiling import CompiledBackbone
-from ucl_dist.engine.encoding import Encoding, evaluating
+from ucl_dist.engine.embedder import evaluating
+from ucl_dist.engine.encoding import Encoding
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.engine.learner import Learner, load_weights, place, seed_torch
 from ucl_dist.engine.memory import Memory

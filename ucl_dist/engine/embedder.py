@@ -1,0 +1,63 @@
+"""The features of images as they are, without augmentation, with each rank doing its share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ucl_dist.config import Config
+from ucl_dist.data.views.pixels import Pixels, upload
+from ucl_dist.data.views.recipes import central_recipes
+from ucl_dist.data.views.render import render
+from ucl_dist.engine.ranks import Ranks
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        network.train()  # on which some networks drop what they cached from their weights
+        for module, mode in modes.items():
+            module.training = mode
+
+
+class Embedder:
+    """Runs whichever network it is given on the central crop of each image, for evaluation or for a strategy."""
+
+    def __init__(self, config: Config, pixels: Pixels, ranks: Ranks) -> None:
+        self.config = config
+        self.pixels = pixels
+        self.ranks = ranks
+
+    @torch.no_grad()
+    def embed_share(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
+        """[images, width] for `ids[rank::size]`, unaugmented, in evaluation mode and without mixed precision."""
+        config = self.config
+        ranks = self.ranks
+        batch = config.eval.batch
+        mine = ids[ranks.rank :: ranks.size]
+        result = torch.empty(0)
+        with evaluating(network), ranks.autocast(False):
+            # All ranks take as many turns, since `poll` is a collective.
+            for start in range(0, len(ids[:: ranks.size]), batch):
+                poll()
+                chunk = mine[start : start + batch]
+                images = self.pixels.get(chunk if len(chunk) else ids[:1])
+                self.pixels.prefetch(mine[start + batch : start + 2 * batch])
+                recipes = central_recipes(images, config.eval.crop)
+                features = network(render(images, recipes, config.views, config.data.size, ranks.dtype))
+                if start == 0:
+                    result = features.new_empty(len(mine), features.shape[1])
+                result[start : start + batch] = features[: len(chunk)]
+        return result
+
+    def embed(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
+        """The same for all of `ids`, on every rank."""
+        shares = [np.arange(rank, len(ids), self.ranks.size) for rank in range(self.ranks.size)]
+        features = self.ranks.gather(self.embed_share(network, ids, poll), [len(share) for share in shares])
+        return features[upload(np.argsort(np.concatenate(shares)), features.device)]
