@@ -63,7 +63,9 @@ def test_twenty_kills_lose_only_the_work_since_a_checkpoint(tiny):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP])
-def test_a_signal_saves_at_the_end_of_the_step(tiny, number):
+def test_a_signal_saves_at_the_end_of_the_step(tiny, number, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with signalling(Trainer, "step", 3, number), pytest.raises(InterruptedRunError, match="saved at step 3") as stop:
         tiny.train()
     assert stop.value.status == 128 + number
