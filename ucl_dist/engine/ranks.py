@@ -22,6 +22,7 @@ from ucl_dist.config.schema import Train
 from ucl_dist.engine import devices
 from ucl_dist.runtime.console import not_in_silence
 from ucl_dist.runtime.errors import RunError, UserError
+from ucl_dist.runtime.network import choose_interface
 from ucl_dist.runtime.processes import cores
 
 T = TypeVar("T")
@@ -269,7 +270,9 @@ def _join(backend: str, timeout: timedelta) -> None:
     rank, size, host = (os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     with not_in_silence(lambda: f"rank {rank} waits for all {size} ranks to connect, through {host}."):
         if not dist.is_initialized():
-            dist.init_process_group(backend, timeout=timeout)
+            store, own, everyone = next(dist.rendezvous("env://", timeout=timeout))
+            choose_interface(store, own, everyone)
+            dist.init_process_group(backend, store=store, rank=own, world_size=everyone, timeout=timeout)
         if _hosts is None:
             _hosts = dist.new_group(backend="gloo", timeout=timeout)
 
