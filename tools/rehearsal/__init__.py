@@ -1,1 +1,1 @@
-"""A simulated GPU, on which the GPU path is tested and counted. docs/gpu.md says what it can and cannot see."""
+"""The simulated GPU, which has values, and the null device, which has the real host code. See docs/gpu.md."""

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._ops import OpOverload
 
-from rehearsal import tally
 from rehearsal.memory import mapped, on_host, tensors
 
 OPERATORS = {"allreduce_": "all_reduce", "allgather_": "all_gather", "broadcast_": "broadcast"}
@@ -19,12 +18,11 @@ def collective(operator: OpOverload, *args: Any, **kwargs: Any) -> tuple[Any, An
     """The CUDA kernel of a collective, also of those that DDP calls from C++."""
     if not all(tensor.is_cuda and torch.ops.aten.is_non_overlapping_and_dense(tensor) for tensor in tensors(args)):
         raise ValueError("Tensors must be CUDA and dense")
+    if torch.cuda.is_current_stream_capturing():
+        raise SystemExit("A collective was captured in a graph, where it can hang.")
     results = tensors(args[0])
-    tally.add("collectives")
-    tally.add("collectives, MB", sum(tensor.nbytes for tensor in results) / 1e6)
-    if not tally.COUNTING:
-        _, work = operator(*mapped(on_host, args), **kwargs)
-        dist.Work.unbox(work).wait()
+    _, work = operator(*mapped(on_host, args), **kwargs)
+    dist.Work.unbox(work).wait()
     done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     done.set_result(results)
     return args[0], torch._C._distributed_c10d._create_work_from_future(done).boxed()

@@ -1,23 +1,32 @@
-"""What one rank's steady step asks of the device. The host's work is real: plans, decoding and view parameters."""
+"""One rank's steady step on the null device: the host's time, and what it asks of the device."""
 
 import argparse
 import json
 import os
+import statistics
+import time
 from collections import Counter
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ucl_dist
 from benchmarks.looping import looping
-from rehearsal import inductor, tally
+from rehearsal.plain import plain_step
+from rehearsal.runtime import Calls, tally
 from ucl_dist.data.shards.reading import Cache
 from ucl_dist.engine import ranks
 from ucl_dist.runtime.console import show_messages
+from ucl_dist.workflows.loop import Loop
+
+ROUNDS = 5
 
 
 def parse() -> argparse.Namespace:
@@ -25,10 +34,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("words", nargs="+", help="presets and key=value")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--rank", type=int, default=0)
-    parser.add_argument("--warm", type=int, default=6, help="steps before those that are counted")
-    parser.add_argument("--steps", type=int, default=3, help="steps to average over")
-    parser.add_argument("--compiled", action="store_true", help="count compiled graphs as Inductor schedules them")
-    parser.add_argument("--detail", type=int, default=4, help="how many of the largest sources to name")
+    parser.add_argument("--warm", type=int, default=12, help="steps to skip, once the replay has its full size")
+    parser.add_argument("--steps", type=int, default=6, help=f"steps that are counted, and in each of {ROUNDS} rounds")
     parser.add_argument("--json", action="store_true")
     return parser.parse_intermixed_args()
 
@@ -40,40 +47,80 @@ def imagine_peers(rank: int, size: int) -> None:
     patch.object(ranks, "_hosts", dist.group.WORLD).start()
     patch.object(ranks.Ranks, "on_main", lambda _, work: work()).start()
     patch("torch.nn.parallel.distributed._verify_param_shape_across_processes").start()
+    # The imagined group's futures have no value, which DDP's own sum needs. Ours is given one, and costs the host more.
+    patch.object(ranks, "MOST_RANKS_IN_BF16", size).start()
+    all_reduce = dist.all_reduce
+
+    def with_a_value(tensor: Tensor, *args: Any, async_op: bool = False, **kwargs: Any) -> Any:
+        work = all_reduce(tensor, *args, async_op=async_op, **kwargs)  # type: ignore[misc]
+        return work and SimpleNamespace(get_future=lambda: work.get_future().then(lambda _: [tensor]))
+
+    patch.object(dist, "all_reduce", with_a_value).start()
 
 
-def count_reads() -> None:
+def milliseconds(step: Callable[[], None], times: int) -> float:
+    """This thread's mean time, which leaves out the threads that decode, and other programs."""
+    start = time.thread_time()
+    for _ in range(times):
+        step()
+    return 1e3 * (time.thread_time() - start) / times
+
+
+def counted(loop: Loop, steps: int) -> tuple[list[Calls], int]:
+    """The calls of so many steps, and the images that they found not to have been read ahead."""
     fetch = Cache.fetch
+    late = list[int]()
 
-    def counted(cache: Cache, ids: np.ndarray) -> np.ndarray:
-        tally.add("images needed", len(ids))
-        tally.add("images not read ahead", sum(id_ not in cache._held for id_ in ids.tolist()))
+    def noting(cache: Cache, ids: np.ndarray) -> np.ndarray:
+        late.extend(id_ for id_ in ids.tolist() if id_ not in cache._held)
         return fetch(cache, ids)
 
-    patch.object(Cache, "fetch", counted).start()
+    with tally() as calls, patch.object(Cache, "fetch", noting):
+        for _ in range(steps):
+            loop.advance()
+    return calls, len(late)
 
 
 def count(options: argparse.Namespace) -> dict[str, Any]:
-    torch.autograd.set_multithreading_enabled(False)  # so that the backward pass has ucl-dist on its stack
+    torch.autograd.set_multithreading_enabled(False)  # so that this thread's clock has the backward pass
+    torch.set_num_threads(1)
     if options.ranks > 1:
         imagine_peers(options.rank, options.ranks)
-    if options.compiled:
-        inductor.install()
-    count_reads()
-    config = ucl_dist.load_config(*options.words, "train.device=cuda", f"train.compile={str(options.compiled).lower()}")
+    config = ucl_dist.load_config(*options.words, "train.device=cuda")
+    steps = options.steps
     with looping(config) as (loop, _):
-        for _ in range(options.warm):
-            loop.advance()
-        tally.totals.clear()
-        torch.cuda.reset_peak_memory_stats()
-        for _ in range(options.steps):
-            loop.advance()
+        growing = -(-config.replay_batch // config.stream.batch) * config.stream.repeats
+        with tally() as first:
+            for _ in range(growing + options.warm):
+                loop.advance()
+        calls, late = counted(loop, steps)
+        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        plain = plain_step()
+        milliseconds(plain, 3)
+        # They take turns, and the round with the median ratio counts.
+        rounds = [(milliseconds(loop.advance, steps), milliseconds(plain, 10)) for _ in range(ROUNDS)]
+    ratio = statistics.median(ours / plain for ours, plain in rounds)
+    host_ms, plain_ms = next((ours, plain) for ours, plain in rounds if ours / plain == ratio)
+
+    kinds = Counter[str]()
+    for one in calls:
+        kinds[one.kind] += one.times
     return {
+        "host_ms": host_ms,
+        "plain_ms": plain_ms,
+        "plain_steps": ratio,
+        "launches": kinds["launch"] / steps,
+        "graph_launches": sum(one.times for one in calls if one.name == "graph") / steps,
+        "copies": kinds["copy"] / steps,
+        "waits": kinds["wait"] / steps,
+        "images_not_read_ahead": late / steps,
+        "pinned_gib": sum(one.bytes for one in first + calls if one.name == "cudaHostAlloc") / 2**30,
+        "peak_gib": peak / 2**30,
+        "reserved_gib": reserved / 2**30,
         "precision": loop.ranks.precision,
         "micro_batch": loop.trainer.encoding.micro_batch,
-        "peak GiB": torch.cuda.max_memory_allocated() / 2**30,
-        "reserved GiB": torch.cuda.max_memory_reserved() / 2**30,
-        **{what: places.total() / options.steps for what, places in sorted(tally.totals.items())},
+        "compiled": loop.trainer.compiled is not None,
+        "kernels": {one.name: one.times / steps for one in calls if one.kind == "launch"},
     }
 
 
@@ -84,14 +131,10 @@ def main() -> None:
     if options.json:
         print(json.dumps(counts))
         return
-    print(f"A step of rank {options.rank} of {options.ranks}")
-    for what, amount in counts.items():
-        files: Counter[str] = Counter()
-        for place, share in tally.totals[what].items():
-            files[place.partition(":")[0]] += share
-        sources = [f"{file} {share / options.steps:,.1f}" for file, share in files.most_common(options.detail) if share]
-        shown = f"{amount:,.1f}" if isinstance(amount, float) else amount
-        print(f"  {what}: {shown}" + (f"  ({', '.join(sources)})" if sources else ""))
+    del counts["kernels"]
+    print(f"A step of rank {options.rank} of {options.ranks}, on the null device")
+    for name, value in counts.items():
+        print(f"  {name}: {round(value, 2) if isinstance(value, float) else value}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from rehearsal import tally
 from rehearsal.memory import CPU, alike, tensors
 
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "unique_dim", "repeat_interleave"}
@@ -18,7 +17,6 @@ NOT_DETERMINISTIC = {"_adaptive_avg_pool2d_backward", "adaptive_max_pool2d_backw
 
 
 def wait() -> None:
-    tally.add("host waits")
     torch.cuda.current_stream().synchronize()  # which PyTorch's sync debug mode hears
 
 

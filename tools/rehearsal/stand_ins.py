@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from rehearsal.tally import COUNTING
-
 aten = torch.ops.aten
 
 
@@ -22,8 +20,7 @@ def cudnn_batch_norm_backward(x: Tensor, gradient: Tensor, *rest: Any) -> tuple[
 
 
 def batch_norm_update_stats(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    x = _accumulating(x)
-    return (x.new_empty(x.shape[1]), x.new_empty(x.shape[1])) if COUNTING else aten.batch_norm_update_stats(x, *rest)
+    return aten.batch_norm_update_stats(_accumulating(x), *rest)
 
 
 def batch_norm_stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -101,12 +98,6 @@ def _check_same_layout(dy: Tensor, x: Tensor) -> None:
         raise RuntimeError("BatchNorm's input and gradient must be dense, with one type and one layout")
 
 
-def embedding_bag(weight: Tensor, rows: Tensor, offsets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    if not COUNTING:
-        return aten._embedding_bag_forward_only(weight, rows, offsets, *rest)
-    return weight.new_empty(len(offsets), weight.shape[1]), *map(torch.empty_like, (rows, offsets, offsets))
-
-
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     """On CUDA it is a view, a permutation and a copy."""
     return x.view(len(x), groups, x.shape[1] // groups, -1).transpose(1, 2).reshape(x.shape)
@@ -121,6 +112,5 @@ STAND_INS: dict[OpOverload, Callable[..., Any]] = {
     aten.batch_norm_elemt.default: batch_norm_elemt,
     aten.batch_norm_backward_reduce.default: batch_norm_backward_reduce,
     aten.batch_norm_backward_elemt.default: batch_norm_backward_elemt,
-    aten._embedding_bag_forward_only.default: embedding_bag,
     aten.channel_shuffle.default: channel_shuffle,
 }

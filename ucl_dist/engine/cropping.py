@@ -36,13 +36,10 @@ class _Layer:
 class Cropper:
     """Makes each distinct crop once, however many sets show it or mix it in, and all of one `Views` together."""
 
-    def __init__(
-        self, config: Config, pixels: Pixels, device: torch.device, compiled: bool, at_once: int | None
-    ) -> None:
+    def __init__(self, config: Config, pixels: Pixels, device: torch.device, at_once: int | None) -> None:
         self._config = config
         self._pixels = pixels
         self._device = device
-        self._compiled = compiled
         self._at_once = at_once
 
     def make(
@@ -76,7 +73,7 @@ class Cropper:
     def render(self, ids: np.ndarray, draws: np.ndarray, views: Views, dtype: torch.dtype, size: int) -> Tensor:
         images = self._pixels.get(ids)
         recipes = random_recipes(draws, images, views)
-        return render(images, recipes, views, size, dtype, self._compiled, self._at_once)
+        return render(images, recipes, views, size, dtype, self._at_once)
 
     def _distinct(self, layers: list[_Layer], iteration: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""

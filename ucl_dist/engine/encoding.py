@@ -53,7 +53,7 @@ class Encoding(Embedder):
         self.compiled = compiled
         self.micro_batch = micro_batch
         self.has_dropout = False  # the trainer knows
-        self.cropper = Cropper(config, pixels, ranks.device, compiled, micro_batch)
+        self.cropper = Cropper(config, pixels, ranks.device, micro_batch)
 
     def batch(self, sets: Sequence[Crops], iteration: int, precise: bool = False) -> Batch:
         """Read and augment this rank's slice of `sets`."""

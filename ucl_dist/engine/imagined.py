@@ -72,7 +72,7 @@ class ImaginedCropper(Cropper):
     """For images of up to `largest` pixels."""
 
     def __init__(self, config: Config, at_once: int | None, device_type: str, largest: int) -> None:
-        super().__init__(config, ImaginedPixels(), torch.device("cpu"), False, at_once)
+        super().__init__(config, ImaginedPixels(), torch.device("cpu"), at_once)
         self._device_type = device_type
         self._largest = largest
 

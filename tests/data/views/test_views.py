@@ -20,6 +20,8 @@ from ucl_dist.data.views.recipes import DRAWS, central_recipes, random_recipes
 from ucl_dist.data.views.render import render
 
 CPU = torch.device("cpu")
+GPU = torch.device("cuda")
+on_each_device = pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 NOTHING = {"flip": 0, "jitter": 0, "grayscale": 0}
 EVERYTHING = {"jitter": 0.8, "hue": 0.5, "blur": 0.4, "solarise": 0.3}
@@ -42,14 +44,19 @@ def torchvision_crop(image, recipes, i, views, size):
     return TF.normalize(x if isinstance(x, torch.Tensor) else TF.pil_to_tensor(x) / 255, views.mean, views.std)
 
 
-def make(arrays, views, size, each=4, seed=0, device=CPU, compiled=False):
+def make(arrays, views, size, each=4, seed=0, device=CPU, dtype=torch.float32, at_once=None):
+    """By the operators on a CPU, and by the kernels on a GPU, with no way back to the operators."""
     images = pack(arrays, device)[np.arange(len(arrays)).repeat(each)]
     recipes = random_recipes(np.random.default_rng(seed).random((len(arrays) * each, DRAWS)), images, views)
-    return render(images, recipes, views, size, torch.float32, compiled).cpu(), recipes
+    if device == CPU:
+        return render(images, recipes, views, size, dtype, at_once), recipes
+    crops = torch.empty(len(arrays) * each, size, size, 3, dtype=dtype, device=device)
+    module.fill_by_kernels(crops, images, recipes, views, at_once or len(crops))
+    return crops.cpu().permute(0, 3, 1, 2), recipes
 
 
-def largest_error(arrays, views, size, each=4, seed=0, device=CPU, compiled=False):
-    crops, recipes = make(arrays, views, size, each, seed, device, compiled)
+def largest_error(arrays, views, size, each=4, seed=0, device=CPU):
+    crops, recipes = make(arrays, views, size, each, seed, device)
     floats = [torch.tensor(array).permute(2, 0, 1) / 255 for array in arrays]
     expected = torch.stack([torchvision_crop(floats[i // each], recipes, i, views, size) for i in range(len(crops))])
     return float((crops - expected).abs().max())
@@ -59,19 +66,19 @@ def noise(seed, height, width):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
 
 
+@on_each_device
 @given(
     sides=st.lists(st.tuples(st.integers(1, 90), st.integers(1, 90)), min_size=1, max_size=3),
     size=st.integers(8, 40),
     interpolation=st.sampled_from(["bilinear", "bicubic"]),
     seed=st.integers(0, 99),
 )
-def test_resized_crops_of_any_image_match_torchvision(sides, size, interpolation, seed):
+def test_resized_crops_of_any_image_match_torchvision(device, sides, size, interpolation, seed):
     views = Views(**{**PLAIN, **NOTHING, "flip": 0.5}, area=(0.05, 1), interpolation=interpolation)
-    assert largest_error([noise(seed, *side) for side in sides], views, size, seed=seed) < TOLERANCE
+    assert largest_error([noise(seed, *side) for side in sides], views, size, seed=seed, device=device) < TOLERANCE
 
 
-@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize(
     "keys",
     [
@@ -91,36 +98,63 @@ def test_resized_crops_of_any_image_match_torchvision(sides, size, interpolation
     ],
     ids=str,
 )
-def test_each_operation_matches_torchvision(keys, device, fused):
+def test_each_operation_matches_torchvision(keys, device):
     gray = np.full((20, 20, 3), 90, np.uint8)
     arrays = [noise(0, 32, 32), picture(1, 50, 70), gray, 0 * gray, 255 * (noise(2, 9, 9) > 128).astype(np.uint8)]
     views = Views(**{**PLAIN, **NOTHING, **keys})
-    with torch.compiler.set_stance("force_eager" if device == "cpu" else "default"):  # C++ takes long to compile
-        assert largest_error(arrays, views, 24, 16, device=torch.device(device), compiled=fused) < TOLERANCE
+    assert largest_error(arrays, views, 24, 16, device=device) < TOLERANCE
 
 
 @pytest.mark.gpu
-def test_under_mixed_precision_colours_are_closer_than_pillows_8_bits_would_be():
-    arrays, views = [noise(0, 32, 32), picture(1, 50, 70)], Views(**PLAIN, **EVERYTHING)
-    images = pack(arrays, torch.device("cuda"))[np.arange(2).repeat(100)]
-    recipes = random_recipes(np.random.default_rng(0).random((200, DRAWS)), images, views)
-    exact, half = (render(images, recipes, views, 24, dtype) for dtype in (torch.float32, torch.float16))
-    error = 255 * (half - exact).abs()
-    assert error.mean() < 0.25  # which is what one rounding to 8 bits gives
-    assert error.max() < 3
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 1e-3)], ids=str)
+def test_the_kernels_work_in_the_runs_precision_and_in_the_tiles_of_a_real_gpu(dtype, tolerance):
+    from ucl_dist.data.views import kernels
+
+    arrays, views = [noise(0, 32, 32), picture(1, 50, 70)], Views(**EVERYTHING, blur_radius=2)
+    with patch.dict(kernels.TILE, CROPS=1, PIXELS=512):
+        crops, _ = make(arrays, views, 24, device=GPU, dtype=dtype)
+    assert (crops - make(arrays, views, 24, dtype=torch.float64)[0]).abs().max() < tolerance
 
 
-def test_real_photographs_match_torchvision_on_tensors_and_on_pillow(real):
-    pictures = [Image.open(path).convert("RGB") for path in images_in(real("imagenet100") / "train")[::400]]
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [None, "wrong", "broken"])
+def test_kernels_that_fail_on_this_gpu_give_way_to_the_operators(fault, messages):
+    from ucl_dist.data.views import kernels
+
+    def faulty(result, *others):
+        if fault == "broken":
+            raise RuntimeError("Failed to find C compiler.")
+        right(result, *others)
+        result[-1, 0, 0] += 0.1 * (fault == "wrong")
+
+    arrays, views, right = [noise(0, 32, 32)] * 20, Views(**EVERYTHING), kernels.fill
+    expected, recipes = make(arrays, views, 16, each=1)
+    with (
+        patch("torch.utils._triton.has_triton", return_value=True),
+        patch.dict(module._kernels_work, clear=True),
+        patch.object(kernels, "fill", side_effect=faulty) as fill,
+    ):
+        crops = render(pack(arrays, GPU), recipes, views, 16, torch.float32)
+    torch.testing.assert_close(crops.cpu(), expected, atol=TOLERANCE, rtol=0)
+    assert fill.call_count == (1 if fault else 2)
+    assert ("kernels do not work here" in messages.text) == bool(fault)
+
+
+@on_each_device
+def test_real_photographs_match_torchvision_on_tensors_and_on_pillow(real, device):
+    pictures = [
+        Image.open(path).convert("RGB")
+        for path in images_in(real("imagenet100") / "train")[:: 400 if device == CPU else 1600]
+    ]
     arrays, views = (
         [np.asarray(image) for image in pictures],
         Views(**PLAIN, **EVERYTHING, area=(0.25, 0.25), interpolation="bicubic"),
     )
-    for size in (32, 224):
-        assert largest_error(arrays, views, size) < TOLERANCE
+    for size in (32, 224) if device == CPU else (64,):  # Triton's interpreter is slow
+        assert largest_error(arrays, views, size, device=device) < TOLERANCE
     # Pillow rounds to 8 bits after every operation.
-    crops, recipes = make(arrays, views, 224)
-    expected = torch.stack([torchvision_crop(pictures[i // 4], recipes, i, views, 224) for i in range(len(crops))])
+    crops, recipes = make(arrays, views, size, device=device)
+    expected = torch.stack([torchvision_crop(pictures[i // 4], recipes, i, views, size) for i in range(len(crops))])
     assert (crops - expected).abs().mean() < 2 / 255
 
 
@@ -151,12 +185,11 @@ def test_the_papers_cifar_crops_are_16_pixels_with_the_papers_chances():
     assert len(np.unique(recipes.order, axis=0)) == 24
 
 
-@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
-def test_a_crop_does_not_depend_on_the_others_in_its_batch(fused):
+@on_each_device
+def test_a_crop_does_not_depend_on_the_others_in_its_batch(device):
     arrays, views = [noise(0, 30, 40), picture(1, 90, 20)], Views(**EVERYTHING)
-    together, _ = make(arrays, views, 16, each=20)
-    with patch.dict(module.CHUNK_PIXELS, cpu=1), torch.compiler.set_stance("force_eager"):
-        torch.testing.assert_close(make(arrays, views, 16, each=20, compiled=fused)[0], together)
+    together, _ = make(arrays, views, 16, each=20, device=device)
+    torch.testing.assert_close(make(arrays, views, 16, each=20, device=device, at_once=7)[0], together)
     assert len(together.flatten(1).unique(dim=0)) == 40
 
 

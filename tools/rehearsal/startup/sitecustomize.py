@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, every Python process has the simulated GPU, unless a real one would be hidden."""
+"""With this folder on PYTHONPATH, every Python process has the simulated GPU or, with SIM_NULL=1, the null device."""
 
 import os
 import sys
@@ -10,6 +10,10 @@ if os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ els
     from rehearsal import runtime
 
     runtime.load()
-    from rehearsal import device
+    import torch
 
-    device.install()
+    torch.cuda.device_count = lambda: 1  # it would ask NVML first
+    if os.environ.get("SIM_NULL") != "1":
+        from rehearsal import simulated
+
+        simulated.install()

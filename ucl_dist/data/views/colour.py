@@ -44,9 +44,6 @@ class Colouring:
             crops[some] = solarised(crops[some])
         count, _, width, height = crops.shape
         pixels = crops.new_empty(count, height, width, 3, dtype=dtype)
-        if crops.is_cuda:  # in one pass, which a CPU could not vectorise
-            torch.addcmul(self._shift, crops, self._scale, out=pixels.permute(0, 3, 2, 1))
-            return pixels
         return pixels.copy_(crops.mul_(self._scale).add_(self._shift).permute(0, 3, 2, 1))
 
 

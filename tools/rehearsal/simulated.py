@@ -1,11 +1,13 @@
-"""Putting the simulated kernels in the place of CUDA's."""
+"""The simulated GPU: the CPU's kernels in the place of CUDA's, so that there are values."""
 
+import os
 import warnings
 from functools import partial
 
 import torch
+import torch.utils._triton
 
-from rehearsal import collectives, kernels
+from rehearsal import collectives, graphs, kernels
 
 # These launch nothing, so PyTorch's own can run.
 UNTOUCHED = {"empty", "empty_strided", "set_", "resize_", "record_stream", "is_set_to", "_efficientzerotensor"}
@@ -21,8 +23,11 @@ def install() -> None:
         _replace(full_name)
     LIBRARIES["aten"].impl("copy_", kernels.copy, "CUDA")
     collectives.replace_nccl()
-    torch.cuda.device_count = lambda: 1  # it would ask NVML first
-    torch.compile = partial(torch.compile, backend="aot_eager")  # Dynamo and AOTAutograd, and no Triton
+    torch.cuda.CUDAGraph = graphs.Graph  # type: ignore[misc]
+    torch.compile = partial(torch.compile, backend="aot_eager")  # Dynamo and AOTAutograd, and no Inductor
+    # Triton's interpreter is slow, so a run finds Triton only if that is asked for.
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.utils._triton.has_triton = lambda: "SIM_TRITON" in os.environ  # type: ignore[assignment]
 
 
 def _replace(full_name: str) -> None:
