@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("null") and os.environ.get("SIM_NULL") != "1":
+            item.add_marker(pytest.mark.skip(reason="runs under `tools/rehearse.py null`"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -36,8 +35,8 @@ def afresh():
     compiling._obstacle.cache_clear()
 
 
-def traced(tiny, words, views=True):
-    """The run, and its graphs after the one that tries the compiler. Those of the `views` take long to trace."""
+def traced(tiny, words):
+    """The run, and its graphs after the one that tries the compiler."""
     torch.compiler.reset()
     compiling._obstacle.cache_clear()
     graphs = []
@@ -46,15 +45,14 @@ def traced(tiny, words, views=True):
         graphs.append(graph.print_readable(False))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    eager_views = nullcontext() if views else patch("ucl_dist.data.views.fused._compiled", lambda function: function)
-    with torch.compiler.set_stance(force_backend=backend), eager_views:
+    with torch.compiler.set_stance(force_backend=backend):
         return tiny.train(*words, "train.compile=true", name="compiled"), graphs[1:]
 
 
 @pytest.mark.parametrize("method", [("mcc",), ("folder_split", "lump", "cassle")], ids=" ".join)
-def test_one_graph_of_the_backbone_and_two_of_the_views_serve_all_steps_and_tasks(tiny, method):
+def test_one_graph_of_the_backbone_serves_all_steps_and_tasks(tiny, method):
     run, graphs = traced(tiny, [*method, *PRECISE])
-    assert len(graphs) == 3
+    assert len(graphs) == 1
     assert_same_run(run, tiny.train(*method, *PRECISE), exact=False)
 
 
@@ -63,7 +61,7 @@ def test_on_several_ranks_the_backbone_is_still_one_graph_and_normalises_across_
     # Two branches with layers of one width: nothing but their order tells the branches' collectives apart.
     (tiny.folder / "forked.py").write_text(FORKED)
     words = [f"plugins=[{tiny.folder / 'forked.py'}]", "model.backbone=forked", "model.bn_views=2", *PRECISE]
-    for run, graphs in pool(3).run(traced, tiny, words, False):  # noqa: B007
+    for run, graphs in pool(3).run(traced, tiny, words):  # noqa: B007
         [backbone] = [graph for graph in graphs if "conv2d" in graph]
         assert backbone.count("ucl_dist.sum_in_turn") == 2 * 2  # each layer's, forward and backward
     assert_same_run(run, tiny.train(*words), exact=False)
@@ -72,7 +70,7 @@ def test_on_several_ranks_the_backbone_is_still_one_graph_and_normalises_across_
 @pytest.mark.xdist_group("pool")
 def test_a_step_that_leaves_a_rank_without_rows_is_eager_on_all(tiny, pool):
     words = ["folder_split", "supervised", "stream.batch=2", "stream.epochs=1", "stream.per_task=4"]
-    for _, graphs in pool(3).run(traced, tiny, words, False):
+    for _, graphs in pool(3).run(traced, tiny, words):
         assert not [graph for graph in graphs if "conv2d" in graph]
 
 
@@ -84,11 +82,11 @@ def on_gpus(size):
     ("presets", "images", "ranks", "expected"),
     [
         (["cifar10_seq"], 50_000, 1, False),
-        (["cifar10_split"], 200 * 50_000, 1, True),
+        (["cifar10_split"], 200 * 50_000, 1, False),
         (["cifar10_split", "small"], 200 * 50_000, 1, False),
-        (["core50_seq"], 120_000, 1, True),
-        (["imagenet100_seq"], 120_000, 4, True),
-        (["imagenet100_seq"], 120_000, 128, False),
+        (["core50_seq"], 120_000, 1, False),
+        (["imagenet100_seq"], 120_000, 1, True),
+        (["imagenet100_seq"], 120_000, 4, False),
     ],
     ids=str,
 )

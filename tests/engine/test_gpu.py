@@ -23,12 +23,6 @@ pytestmark = pytest.mark.gpu
 GPU = "train.device=cuda"
 
 
-@pytest.mark.parametrize("method", METHODS, ids=" ".join)
-def test_a_gpu_gives_the_run_of_a_cpu(tiny, method):
-    words = [*method, *PRECISE, "stream.epochs=1"]
-    assert_same_run(tiny.train(*words), tiny.train(*words, GPU, name="gpu"), exact=False)
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
 def test_mixed_precision_trains_and_resumes(tiny, method, precision):

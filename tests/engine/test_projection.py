@@ -6,6 +6,7 @@ import torch
 
 from tests.tiny import PRECISE, assert_same_run
 from ucl_dist.config.schema import Train
+from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.projection import project
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.models.heads import Head
@@ -39,7 +40,7 @@ def split_and_whole(images, views, bn_views):
         parts = [embeddings, to_features, *means, module.layers[1].running_mean, module.layers[1].running_var]
         return np.concatenate([part.detach().flatten().numpy() for part in parts])
 
-    return rows, outcome(head, project(head, features, ranks)), outcome(whole, whole(features))
+    return rows, outcome(head, project(head, features, ranks, Graphs(ranks))), outcome(whole, whole(features))
 
 
 @pytest.mark.parametrize(

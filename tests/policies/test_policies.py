@@ -62,8 +62,8 @@ def test_a_feature_starts_as_the_mean_of_the_views_and_then_moves_halfway():
         return F.normalize(F.normalize(views, dim=-1).mean(0), dim=0)
 
     held.arrive(np.array([7, 3]), None)
-    held.observe(np.array([7, 3]), first)
-    held.observe(np.array([3]), second[:1])
+    similarity.Similarity.describe(held, np.array([7, 3]), first)
+    similarity.Similarity.describe(held, np.array([3]), second[:1])
     expected = [mean(first[0]), F.normalize(mean(first[1]) + mean(second[0]), dim=0)]
     torch.testing.assert_close(held.fields["feature"], torch.stack(expected))
 
@@ -71,7 +71,7 @@ def test_a_feature_starts_as_the_mean_of_the_views_and_then_moves_halfway():
 def test_minreds_selection_can_use_two_of_the_views():
     held, views = memory("similarity", 9, views=2), torch.randn(1, 5, 4)
     held.arrive(np.array([0]), None)
-    held.observe(np.array([0]), views)
+    similarity.Similarity.describe(held, np.array([0]), views)
     torch.testing.assert_close(held.fields["feature"], F.normalize(F.normalize(views[:, :2], dim=-1).sum(1)))
 
 
@@ -79,7 +79,9 @@ def test_minreds_selection_can_use_two_of_the_views():
 def test_items_without_a_feature_are_exempt_unless_too_few_have_one(described, kept):
     held = memory("similarity", 4)
     held.arrive(np.arange(5), None)
-    held.observe(np.array(described), torch.tensor([[1, 0], [0, 1], [0.1, 1]])[: len(described), None])
+    similarity.Similarity.describe(
+        held, np.array(described), torch.tensor([[1, 0], [0, 1], [0.1, 1]])[: len(described), None]
+    )
     held.prune(step())
     assert held.ids.tolist() == kept
 

@@ -15,7 +15,7 @@ from benchmarks.peer import peer_speeds
 from benchmarks.timing import GPU, ROUNDS, middle, seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
-from ucl_dist.engine.encoding import collect
+from ucl_dist.engine.encoding import collector
 from ucl_dist.engine.footprint import DoesNotFitError
 from ucl_dist.engine.step import Step
 from ucl_dist.experiments.identity import experiment
@@ -39,9 +39,11 @@ def _bare_step(loop: Loop) -> Callable[[], None]:
     batch = step.batch([step.crops["main"]])
     groups = batch.pixels[0].split(batch.layout.passes[0].local)
 
+    collect = collector(batch.layout, ranks)
+
     def plain_forward() -> None:
         with ranks.autocast():
-            rows = collect(torch.cat([learner.backbone(group) for group in groups]), batch.layout, ranks)
+            rows = collect(torch.cat([learner.backbone(group) for group in groups]))
             step.features = {"main": rows.unflatten(0, batch.shapes[0])}
             step.embeddings = learner.objective.projector(step.features["main"]).to(ranks.dtype)
 

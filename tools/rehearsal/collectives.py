@@ -11,7 +11,12 @@ from torch._ops import OpOverload
 
 from rehearsal.memory import mapped, on_host, tensors
 
-OPERATORS = {"allreduce_": "all_reduce", "allgather_": "all_gather", "broadcast_": "broadcast"}
+OPERATORS = {
+    "allreduce_": "all_reduce",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather_into_tensor",
+    "broadcast_": "broadcast",
+}
 
 
 def collective(operator: OpOverload, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -2,34 +2,29 @@
 
 import argparse
 import json
-import os
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ucl_dist
 from benchmarks.looping import looping
+from rehearsal.peers import one_of
 from rehearsal.plain import plain_step
 from rehearsal.runtime import Calls, tally
 from ucl_dist.data.shards.reading import Cache
-from ucl_dist.engine import ranks
 from ucl_dist.runtime.console import show_messages
 from ucl_dist.workflows.loop import Loop
 
 ROUNDS = 5
 
 
-def parse() -> argparse.Namespace:
+def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="rehearse.py count", description=__doc__)
     parser.add_argument("words", nargs="+", help="presets and key=value")
     parser.add_argument("--ranks", type=int, default=1)
@@ -37,27 +32,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--warm", type=int, default=12, help="steps to skip, once the replay has its full size")
     parser.add_argument("--steps", type=int, default=6, help=f"steps that are counted, and in each of {ROUNDS} rounds")
     parser.add_argument("--json", action="store_true")
-    return parser.parse_intermixed_args()
+    return parser.parse_intermixed_args(words)
 
 
-def imagine_peers(rank: int, size: int) -> None:
-    """Collectives return at once, and this rank does the main one's work too."""
-    os.environ.update(WORLD_SIZE=str(size), RANK=str(rank), LOCAL_RANK="0")
-    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
-    patch.object(ranks, "_hosts", dist.group.WORLD).start()
-    patch.object(ranks.Ranks, "on_main", lambda _, work: work()).start()
-    patch("torch.nn.parallel.distributed._verify_param_shape_across_processes").start()
-    # The imagined group's futures have no value, which DDP's own sum needs. Ours is given one, and costs the host more.
-    patch.object(ranks, "MOST_RANKS_IN_BF16", size).start()
-    all_reduce = dist.all_reduce
-
-    def with_a_value(tensor: Tensor, *args: Any, async_op: bool = False, **kwargs: Any) -> Any:
-        work = all_reduce(tensor, *args, async_op=async_op, **kwargs)  # type: ignore[misc]
-        return work and SimpleNamespace(get_future=lambda: work.get_future().then(lambda _: [tensor]))
-
-    patch.object(dist, "all_reduce", with_a_value).start()
-
-
+@torch.autograd.set_multithreading_enabled(False)  # so that this thread's clock has the backward pass
 def milliseconds(step: Callable[[], None], times: int) -> float:
     """This thread's mean time, which leaves out the threads that decode, and other programs."""
     start = time.thread_time()
@@ -82,13 +60,11 @@ def counted(loop: Loop, steps: int) -> tuple[list[Calls], int]:
 
 
 def count(options: argparse.Namespace) -> dict[str, Any]:
-    torch.autograd.set_multithreading_enabled(False)  # so that this thread's clock has the backward pass
     torch.set_num_threads(1)
-    if options.ranks > 1:
-        imagine_peers(options.rank, options.ranks)
     config = ucl_dist.load_config(*options.words, "train.device=cuda")
     steps = options.steps
-    with looping(config) as (loop, _):
+    torch.cuda.reset_peak_memory_stats()
+    with one_of(options.ranks, options.rank), looping(config) as (loop, _):
         growing = -(-config.replay_batch // config.stream.batch) * config.stream.repeats
         with tally() as first:
             for _ in range(growing + options.warm):

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string>
 #include <sys/mman.h>
+#include <utility>
 
 namespace {
 
@@ -27,6 +28,7 @@ bool tallying;
 size_t used;
 long handles;
 long capture;  // the one that is under way. It covers every stream
+bool is_spoilt;  // by a wait
 std::recursive_mutex mutex;
 
 bool holds(const Blocks& blocks, char* address) {
@@ -228,9 +230,15 @@ API cudaGetDriverEntryPointByVersion(char* name, void** entry, int, long, int* s
   return cudaSuccess;
 }
 
-// Streams and events. All work is done when its call returns. As on a real device, a capture refuses to wait.
+// Streams and events. All work is done when its call returns. As on a real device, a wait spoils a capture.
 
-#define WAITS(name) API name() { note("wait", #name); return capture ? cudaErrorStreamCaptureUnsupported : cudaSuccess; }
+static int wait(const char* name) {
+  note("wait", name);
+  is_spoilt = capture;
+  return capture ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+}
+
+#define WAITS(name) API name() { return wait(#name); }
 WAITS(cudaDeviceSynchronize)
 WAITS(cudaStreamSynchronize)
 WAITS(cudaEventSynchronize)
@@ -258,9 +266,9 @@ API cudaStreamBeginCapture() {
 }
 
 API cudaStreamEndCapture(void*, long* graph) {
-  *graph = capture;
+  *graph = is_spoilt ? 0 : capture;
   capture = 0;
-  return cudaSuccess;
+  return std::exchange(is_spoilt, false) ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
 }
 
 API cudaStreamGetCaptureInfo(void*, int* status, long* id, long* graph) {

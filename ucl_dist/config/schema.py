@@ -32,6 +32,7 @@ OPERATIONAL = frozenset(
         "model.weights",
         "train.device",
         "train.compile",
+        "train.graphs",
         "train.deterministic",
         "train.timeout_minutes",
         "train.trackers",
@@ -301,7 +302,9 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp16", "fp32", "fp64"] = "auto"
     """`auto` is `bf16` on GPUs that have it, `fp16` on older ones and `fp32` on a CPU. `fp64` is for checks."""
     compile: Literal["auto", "true", "false"] = "auto"
-    """Compile the backbone and the views' colours. `auto` does so on GPUs that can, for runs that repay it."""
+    """Compile the backbone. `auto` does so on GPUs that can, for runs that repay it."""
+    graphs: Literal["auto", "true", "false"] = "auto"
+    """On a GPU, replay the networks' passes and the update as CUDA graphs. `auto` does so for small steps."""
     deterministic: bool = False
     """On a GPU, use only kernels that give the same bits every time. They are slower. A CPU's always do."""
     micro_batch: Count | None = None

@@ -39,10 +39,13 @@ class Groups:
         each = len(rows) // max(1, sum(self.local))
         return Groups([n * each for n in self.local], [n * each for n in self.total], self.ranks, self.tracked)
 
-    def split(self, rows: Tensor) -> list[tuple[int, Tensor]]:
-        """Each group that has rows here, with those rows."""
+    def split(self, rows: Tensor, most: int | None = None) -> list[tuple[int, Tensor]]:
+        """Each group that has rows here, with those rows, in parts of at `most` so many or as one kernel can take."""
         pieces = rows[: sum(self.local)].split(self.local)
-        return [(group, piece) for group, piece in enumerate(pieces) if self.local[group]]
+        own = [(group, piece) for group, piece in enumerate(pieces) if self.local[group]]
+        if most is None and kernels.is_too_large(rows):
+            most = kernels.MOST_VALUES // rows[0].numel()
+        return [(group, part) for group, piece in own for part in piece.split(most)] if most else own
 
     def statistics(
         self,
@@ -126,7 +129,7 @@ class GroupedBatchNorm(TorchFunctionMode):
         if not training or running_mean is None:
             return plain(input)
         groups = self.groups.of(input)
-        if groups.ranks.size == 1:
+        if groups.ranks.size == 1 and not kernels.is_too_large(input):
             return joined([plain(piece, group < groups.tracked) for group, piece in groups.split(input)])
         if torch.compiler.is_compiling() and self.forward_turn is None:
             self.forward_turn = input.new_zeros(1)

@@ -4,11 +4,13 @@ A GPU has a fused kernel for each, those of PyTorch's SyncBatchNorm. A CPU and t
 arithmetic from ordinary operators. `x` is [rows, channels, ...], and every vector is [channels].
 """
 
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+MOST_VALUES = 2**31 - 2  # beyond 32-bit indices, PyTorch falls back to a kernel that leaves most of a GPU idle
 
 
 class GradientSums(NamedTuple):
@@ -22,6 +24,10 @@ class GradientSums(NamedTuple):
 
 def is_fused(x: Tensor) -> bool:
     return x.is_cuda and not torch.compiler.is_compiling()
+
+
+def is_too_large(x: Tensor) -> bool:
+    return is_fused(x) and x.numel() > MOST_VALUES
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,6 +87,7 @@ def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (x.ndim - 2))
 
 
-@lru_cache(maxsize=1024)
+@cache
 def _int32(count: int, device: torch.device) -> Tensor:
+    """Kept for good, since a CUDA graph may read it."""
     return torch.full((1,), count, dtype=torch.int32, device=device)

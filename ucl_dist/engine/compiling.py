@@ -6,16 +6,19 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as autograd
 from torch._inductor import config as inductor
 
 from ucl_dist.engine.ranks import Ranks
+from ucl_dist.runtime.causes import first_line
 from ucl_dist.runtime.console import not_in_silence
 from ucl_dist.runtime.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
-# Bytes of one rank's activations over a run. By an estimate that is two minutes of an H100, which repay compiling.
-COMPILE_FROM = 2e13
+# Bytes of one rank's activations over a run. Compiling takes about 90 s, and spares the device two bytes of traffic for
+# each of those. By an estimate, an H100 moves this much in that time.
+COMPILE_FROM = 1e14
 SIZES = 8
 
 
@@ -43,7 +46,7 @@ def _obstacle(device: torch.device) -> str | None:
         with inductor.patch(force_disable_caches=True), warnings.catch_warnings(action="ignore"):
             torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # Triton and the C compiler fail in many ways
-        return _cause(error)
+        return first_line(error)
     return None
 
 
@@ -53,6 +56,7 @@ class CompiledBackbone:
     def __init__(self, backbone: nn.Module, may_fall_back: bool) -> None:
         """With `may_fall_back`, which is for a single rank, whatever the compiler fails on runs eagerly."""
         self.backbone = backbone
+        _keep_max_pool_whole()
         self._graph = torch.compile(backbone, dynamic=False)
         self._may_fall_back = may_fall_back
         self._sizes: set[int] = set()
@@ -67,13 +71,22 @@ class CompiledBackbone:
         # Dynamo would cut the graph at DDP's buckets to overlap them. The largest, the projector's, overlap anyway.
         settings = {"optimize_ddp": False, "suppress_errors": self._may_fall_back, "recompile_limit": 256}
         try:
-            with torch._dynamo.config.patch(settings):
+            with (
+                torch._dynamo.config.patch(settings),
+                autograd.patch(force_non_lazy_backward_lowering=True),  # here, where a failure can fall back
+                inductor.patch(
+                    {"triton.autotune_pointwise": False}
+                ),  # which would pin the host's copies of huge tensors
+            ):
                 return self._graph(crops)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise RunError(
-                f"Compiling the backbone failed: {_cause(error)}\nRepeat with train.compile=false."
+                f"Compiling the backbone failed: {first_line(error)}\nRepeat with train.compile=false."
             ) from error
 
 
-def _cause(error: Exception) -> str:
-    return str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+def _keep_max_pool_whole() -> None:
+    """PyTorch 2.14 would compile its backward pass to atomic additions, with twice the traffic of the whole step."""
+    from torch._inductor.decomposition import decompositions
+
+    decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)

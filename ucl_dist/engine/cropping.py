@@ -27,6 +27,9 @@ class _Layer:
 
     def by_span(self, size: int) -> Iterator[tuple[Views, "_Layer"]]:
         """Its rows that are augmented alike."""
+        if not self.crops.views.groups:
+            yield self.crops.views, self
+            return
         for span in self.crops.views.spans(size):
             own = np.isin(self.rows % self.crops.views.count, span.numbers)
             if own.any():
@@ -59,8 +62,10 @@ class Cropper:
             crops = self.render(ids, draws, views, dtype, size)
             sources.update((i, (crops, pick)) for i, pick in zip(alike, picks, strict=True))
             read.append(ids)
-        if len(layers) == 1:
-            return sources[0][0], read[1]
+        if len(read) == 2 and len(read[1]) == sum(len(layer.rows) for layer in layers) == len(rows):
+            in_order = np.concatenate([layer.places for layer in layers])
+            if (np.diff(in_order) == 1).all():  # each crop was made once, where it belongs
+                return sources[0][0], read[1]
 
         result = torch.empty(len(rows), size, size, 3, dtype=dtype, device=self._device).permute(0, 3, 1, 2)
         for i, layer in enumerate(layers):
@@ -81,11 +86,16 @@ class Cropper:
         draws = np.concatenate([self._draws(layer, iteration) for layer in layers])
         if len(layers) == 1:
             return ids, draws, [np.arange(len(ids))]
-        purposes = [layer.crops.purpose for layer in layers]
+        purposes = {purpose: i for i, purpose in enumerate(dict.fromkeys(layer.crops.purpose for layer in layers))}
         lengths = [len(layer.rows) for layer in layers]
         # The purpose and the row decide a crop's draws.
-        keys = [np.repeat([*map(purposes.index, purposes)], lengths), np.concatenate([one.rows for one in layers]), ids]
-        _, first, kind = np.unique(np.column_stack(keys), axis=0, return_index=True, return_inverse=True)
+        keys = (
+            np.repeat([purposes[layer.crops.purpose] for layer in layers], lengths),
+            np.concatenate([layer.rows for layer in layers]),
+            ids,
+        )
+        one_key = np.ravel_multi_index(keys, [key.max() + 1 for key in keys])
+        _, first, kind = np.unique(one_key, return_index=True, return_inverse=True)
         kept = np.sort(first)
         return ids[kept], draws[kept], np.split(np.searchsorted(kept, first[kind]), np.cumsum(lengths)[:-1])
 

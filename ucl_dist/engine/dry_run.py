@@ -1,9 +1,9 @@
 """What a run will cost, found by taking its steps on shapes alone. That serves any backbone and any method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,8 @@ from ucl_dist.engine.learner import Learner, Parts
 from ucl_dist.engine.meter import Meter
 from ucl_dist.engine.step import Step
 from ucl_dist.engine.trainer import Outcome, Trainer
+
+T = TypeVar("T")
 
 
 class NeedsValuesError(Exception):
@@ -79,19 +81,32 @@ class DryRun:
         return _DryTrainer(self._learner, encoding, self.samples.labels)
 
     def step_cost(self, ranks: int, micro_batch: int | None) -> StepCost:
+        """The work of the largest step, and the peak of the costliest."""
         if (ranks, micro_batch) not in self._costs:
-            earlier = set(self.failures)
-            try:
-                cost = self._measure(ranks, micro_batch, after_a_step=False)
-            except Exception as error:
-                raise NeedsValuesError from error
-            if self.failures != earlier:  # a method may read what it stored in the memory a step ago
-                self.failures = earlier
-                cost = self._measure(ranks, micro_batch, after_a_step=True)
+            largest = max(map(max, self.stream.batch_sizes()))
+            cost = self._cost(ranks, micro_batch, largest, min(self.config.memory.capacity, self.stream.images))
+            if micro_batch and cost.crops > micro_batch * ranks:
+                # A step of `micro_batch` crops a rank recomputes nothing, and may well take more. A run has smaller
+                # steps where it has little to replay, and in a last batch.
+                images = micro_batch * ranks // self.config.views.count
+                whole = self._cost(ranks, micro_batch, images, 0) if images > 1 else cost
+                cost = replace(cost, peak=max(cost.peak, whole.peak))
             self._costs[ranks, micro_batch] = cost
         return self._costs[ranks, micro_batch]
 
-    def _measure(self, ranks: int, micro_batch: int | None, after_a_step: bool) -> StepCost:
+    def _cost(self, ranks: int, micro_batch: int | None, images: int, held: int) -> StepCost:
+        """Of a step in the middle of the last task, when so many `images` arrive at a memory that has `held`."""
+        earlier = set(self.failures)
+        try:
+            cost = self._measure(ranks, micro_batch, images, held, after_a_step=False)
+        except Exception as error:
+            raise NeedsValuesError from error
+        if self.failures != earlier:  # a method may read what it stored in the memory a step ago
+            self.failures = earlier
+            cost = self._measure(ranks, micro_batch, images, held, after_a_step=True)
+        return cost
+
+    def _measure(self, ranks: int, micro_batch: int | None, images: int, held: int, after_a_step: bool) -> StepCost:
         config = self.config
         trainer = self._trainer(ranks, micro_batch)
         learner = trainer.learner
@@ -100,15 +115,13 @@ class DryRun:
         buckets = sum(parameter.nbytes for parameter in learner.trainable()) if ranks > 1 else 0  # DDP's
         state = {module: dict(module._buffers) for module in learner.modules()}
 
-        # The largest batch, in the middle of the last task, with a memory as full as it gets.
-        size = max(map(max, self.stream.batch_sizes()))
         last = self.stream.at(self.stream.iterations - 1)
-        iteration = replace(last, ids=np.resize(last.ids, size), progress=(1, 3))
+        iteration = replace(last, ids=np.resize(last.ids, images), progress=(1, 3))
         with trainer.meter.running():
             trainer.optimiser.start_state(learner.trainable())  # for its size
             if after_a_step:
                 trainer.step(replace(iteration, repeat=config.stream.repeats - 1), iteration.ids, outcomes.append)
-            trainer.memory.fill(min(config.memory.capacity, self.stream.images))
+            trainer.memory.fill(held)
             trainer.meter.restart()
             trainer.step(replace(iteration, repeat=0), iteration.ids, outcomes.append)
         for module, buffers in state.items():  # a method may have replaced some by tensors without values
@@ -174,7 +187,12 @@ class _DryStep(Step):
         self._meter = trainer.meter
         self._known: dict[tuple[int, int, bool], tuple[list[Tensor], np.ndarray]] = {}
 
-    def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
+    def gradients(
+        self, sets: Sequence[Crops], keep: Callable[[list[Tensor]], T], batch_statistics: bool = True
+    ) -> list[T]:
+        return [keep(self._traced_once(crops, batch_statistics)) for crops in sets]
+
+    def _traced_once(self, crops: Crops, batch_statistics: bool) -> list[Tensor]:
         meter = self._meter
         key = (len(crops.ids), crops.views.count, batch_statistics)
         if key in self._known:
@@ -182,6 +200,6 @@ class _DryStep(Step):
             meter.work += work
             return gradients
         before = meter.work.copy()
-        gradients = super().gradient(crops, batch_statistics)
+        [gradients] = super().gradients([crops], list, batch_statistics)
         self._known[key] = gradients, meter.work - before
         return gradients

@@ -12,14 +12,18 @@ from torch.utils.checkpoint import checkpoint
 
 from ucl_dist.config import Config
 from ucl_dist.data.views.pixels import Pixels, upload
+from ucl_dist.engine import batchnorm_kernels
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups, joined, statistics_frozen
 from ucl_dist.engine.cropping import Cropper
 from ucl_dist.engine.crops import Crops, Layout, lay_out
 from ucl_dist.engine.embedder import Embedder
+from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.engine.recompute import Recomputation
 from ucl_dist.models.dropout import Dropping, KeyedDropout
 from ucl_dist.runtime.seeds import generator
+
+MOST_GROWTH = 256  # from the values of a pass's crops to those of a layer's output
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,28 @@ class Batch:
 
     shapes: tuple[tuple[int, int], ...]
     layout: Layout
-    pixels: list[Tensor]
+    pixels: Sequence[Tensor]
     ids: np.ndarray  # of the images that they and the smaller ones were made from
     smaller: "Batch | None" = None  # the views that follow
     iteration: int = 0
 
 
-def collect(rows: Tensor, layout: Layout, ranks: Ranks) -> Tensor:
-    """From this rank's outputs, pass by pass, to all ranks' in the order of the rows."""
-    gathered = ranks.gather(rows, layout.counts).to(ranks.dtype)
-    return gathered if layout.restore is None else gathered.index_select(0, upload(layout.restore, rows.device))
+def collector(layout: Layout, ranks: Ranks) -> Callable[[Tensor], Tensor]:
+    """From this rank's outputs, pass by pass, to all ranks' in the order of the rows.
+
+    It uploads that order once and keeps it, so a CUDA graph of its later calls holds no upload.
+    """
+    order: list[Tensor] = []
+
+    def collect(rows: Tensor) -> Tensor:
+        gathered = ranks.gather(rows, layout.counts).to(ranks.dtype)
+        if layout.restore is None:
+            return gathered
+        if not order:
+            order.append(upload(layout.restore, rows.device))
+        return gathered.index_select(0, order[0])
+
+    return collect
 
 
 class Encoding(Embedder):
@@ -47,9 +63,16 @@ class Encoding(Embedder):
     """
 
     def __init__(
-        self, config: Config, pixels: Pixels, ranks: Ranks, compiled: bool = False, micro_batch: int | None = None
+        self,
+        config: Config,
+        pixels: Pixels,
+        ranks: Ranks,
+        compiled: bool = False,
+        micro_batch: int | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
         super().__init__(config, pixels, ranks)
+        self.graphs = graphs or Graphs(ranks)
         self.compiled = compiled
         self.micro_batch = micro_batch
         self.has_dropout = False  # the trainer knows
@@ -68,6 +91,19 @@ class Encoding(Embedder):
             own = self._of_one_size(sets, sizes, size, iteration, dtype)
             batch = replace(own, ids=np.concatenate([own.ids, batch.ids]), smaller=batch)
         return batch
+
+    def batches(self, sets: Sequence[Crops], iteration: int, precise: bool = False) -> list[Batch]:
+        """A batch of each set alone. A GPU makes the crops of sets that are shaped alike in one go."""
+        first = self.batch(sets[:1], iteration, precise)
+        alike = all((len(crops.ids), crops.views) == (len(sets[0].ids), sets[0].views) for crops in sets)
+        if len(sets) == 1 or not (alike and first.pixels[0].is_cuda) or first.smaller or first.layout.padded:
+            return [first, *(self.batch([crops], iteration, precise) for crops in sets[1:])]
+        passes = [one.rows for one in first.layout.passes]
+        starts = sum(first.layout.counts) * np.arange(len(sets))
+        rows = (starts[:, None] + np.concatenate(passes)).ravel()
+        pixels, ids = self.cropper.make(sets, rows, iteration, first.pixels[0].dtype, first.pixels[0].shape[-1])
+        lengths = [len(own) for own in passes]
+        return [replace(first, pixels=own.split_with_sizes(lengths), ids=ids) for own in pixels.split(sum(lengths))]
 
     def _of_one_size(
         self, sets: Sequence[Crops], sizes: list[np.ndarray], size: int, iteration: int, dtype: torch.dtype
@@ -111,14 +147,25 @@ class Encoding(Embedder):
     ) -> list[Tensor]:
         # From the graph of a rank without rows, the compiler would drop the collectives whose results it ignores.
         call = network if call is None or batch.layout.padded or self.has_dropout else call
-        outputs = []
-        for one, pixels in zip(batch.layout.passes, batch.pixels, strict=True):
-            groups = Groups(one.local, one.total, self.ranks, one.tracked)
-            dropping = self._dropping(batch, one.rows, pixels)
-            forward = partial(self._pass, groups, dropping, batch.layout.part, network, call, iter([track]))
-            output = checkpoint(forward, pixels, use_reentrant=False) if replayed else forward(pixels)
-            outputs.append(output[: len(one.rows)])
-        features = collect(joined(outputs), batch.layout, self.ranks)
+        layout = batch.layout
+        collect = collector(layout, self.ranks)
+
+        def encode(*passes: Tensor) -> Tensor:
+            outputs = []
+            for one, pixels in zip(layout.passes, passes, strict=True):
+                groups = Groups(one.local, one.total, self.ranks, one.tracked)
+                dropping = self._dropping(batch, one.rows, pixels)
+                forward = partial(self._pass, groups, dropping, layout.part, network, call, iter([track]))
+                output = checkpoint(forward, pixels, use_reentrant=False) if replayed else forward(pixels)
+                outputs.append(output[: len(one.rows)])
+            return collect(joined(outputs))
+
+        # Dropout's masks are seeded on the host, and a step that is short of memory has none for a graph.
+        if self.has_dropout or replayed or layout.part:
+            features = encode(*batch.pixels)
+        else:
+            key = batch.shapes, track, call
+            features = self.graphs.run_pass("a backbone", network, key, encode, *batch.pixels, shared=True)
         sets = features.split([images * views for images, views in batch.shapes])
         return [rows.unflatten(0, shape) for rows, shape in zip(sets, batch.shapes, strict=True)]
 
@@ -139,7 +186,7 @@ class Encoding(Embedder):
         track: Iterator[bool],
         pixels: Tensor,
     ) -> Tensor:
-        setting = partial(self._setting, groups, dropping, network, mixed=pixels.dtype != self.ranks.dtype)
+        setting = partial(self._setting, groups, dropping, network, pixels)
         # `track` is used up by the first call, so that a replay does not move the running statistics again.
         with setting(track=next(track, False)), dropping.seeded() if dropping else nullcontext():
             if part is None:
@@ -148,12 +195,13 @@ class Encoding(Embedder):
 
     @contextmanager
     def _setting(
-        self, groups: Groups, dropping: Dropping | None, network: nn.Module, mixed: bool, track: bool
+        self, groups: Groups, dropping: Dropping | None, network: nn.Module, pixels: Tensor, track: bool
     ) -> Iterator[None]:
         """The precision, the BatchNorm and the dropout of one pass."""
-        plain = self.ranks.size == 1 and len(groups.local) == groups.tracked == 1
+        may_be_huge = pixels.is_cuda and pixels.numel() * MOST_GROWTH > batchnorm_kernels.MOST_VALUES
+        plain = self.ranks.size == 1 and len(groups.local) == groups.tracked == 1 and not may_be_huge
         with (
-            self.ranks.autocast(mixed),
+            self.ranks.autocast(pixels.dtype != self.ranks.dtype),
             nullcontext() if track else statistics_frozen(network),
             nullcontext() if plain else GroupedBatchNorm(groups),
             KeyedDropout(dropping.rows) if dropping else nullcontext(),

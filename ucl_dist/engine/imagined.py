@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -35,11 +34,6 @@ class ImaginedRanks(Ranks):
         self.compute_dtype = DTYPES[precision]
         self.dtype = torch.promote_types(self.compute_dtype, torch.float32)
         self.accelerator = SimpleNamespace(scaler=None, backward=Tensor.backward, free_memory=lambda: None)
-
-    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
-        if self.compute_dtype == self.dtype or not enabled:
-            return torch.autocast("cpu", enabled=False)
-        return torch.autocast("cpu", self.compute_dtype, cache_enabled=False)
 
     def on_main(self, work: Callable[[], T]) -> T:
         return work()
@@ -78,10 +72,14 @@ class ImaginedCropper(Cropper):
 
     def render(self, ids: np.ndarray, draws: np.ndarray, views: Views, dtype: torch.dtype, size: int) -> Tensor:
         box = min(1, views.area[1] * math.sqrt(views.ratio[1] / views.ratio[0])) * self._largest
-        pixels = max(size**2, round(box))
-        chunk = chunk_length(self._device_type, pixels, min(len(ids), self._at_once or len(ids)))
         crops = torch.empty(len(ids), size, size, 3, dtype=dtype)
-        torch.empty(chunk * pixels * WORKSPACE_BYTES, dtype=torch.uint8)  # for the peak
+        together = min(len(ids), self._at_once or len(ids))
+        if self._device_type == "cuda":  # the kernels hold the crops in fp32, and again at their boxes' width
+            workspace = together * 12 * size * (size + max(size, round(math.sqrt(2 * box))))
+        else:
+            pixels = max(size**2, round(box))
+            workspace = chunk_length(self._device_type, pixels, together) * pixels * WORKSPACE_BYTES
+        torch.empty(workspace, dtype=torch.uint8)  # for the peak
         return crops.permute(0, 3, 1, 2)
 
 

@@ -28,7 +28,11 @@ class Parts(Protocol):
 
 
 def seed_torch(seed: int, purpose: str, *position: int) -> None:
-    torch.manual_seed(generator(seed, purpose, *position).integers(2**63))
+    """Seed the host's generator and this GPU's. `torch.manual_seed` would take as long as a tenth of a small step."""
+    number = int(generator(seed, purpose, *position).integers(2**63))
+    torch.default_generator.manual_seed(number)
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(number)
 
 
 class Learner(nn.Module):
@@ -40,6 +44,7 @@ class Learner(nn.Module):
         self.config = config
         self.classes = classes
         self.tasks = tasks
+        self._settled: list[nn.Parameter] | None = None
         # Each part has its own seed, so that all methods start from the same backbone.
         seed_torch(config.seed, "backbone")
         spec = config.model.without_weights() if blank else config.model
@@ -75,13 +80,18 @@ class Learner(nn.Module):
         """Whether a method has made it another network than `model.backbone` names."""
         return structure(self.backbone) != self._as_built
 
+    def settle(self) -> None:
+        """Note the parameters, which stay the same until a task starts. A step asks for them several times."""
+        self._settled = list(self.parameters())
+
     def start_task(self, task: int) -> None:
+        self._settled = None
         for name, hooks in zip(["objective", *self.strategies], self.hooks, strict=True):
             seed_torch(self.config.seed, f"start {name}", task)
             hooks.start_task(self, task)
 
     def trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return [parameter for parameter in self._settled or self.parameters() if parameter.requires_grad]
 
     def gradients(self) -> list[Tensor]:
         """One for each trainable parameter, between the backward pass and the update."""

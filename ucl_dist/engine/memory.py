@@ -38,6 +38,9 @@ class Policy(Declares):
     def observe(self, memory: Memory, ids: np.ndarray, embeddings: Tensor) -> None:
         """After each step, with its images and their projections: [images, views, dim]."""
 
+    def foresee(self, memory: Memory, step: Step) -> None:
+        """Between a step's forward and backward passes. `keep` can read what this queues, and not idle a GPU."""
+
     def drawable(self, memory: Memory, slots: np.ndarray, step: Step) -> np.ndarray:
         """Those of `slots` that this step may replay."""
         return slots
@@ -104,6 +107,11 @@ class Memory:
     def observe(self, ids: np.ndarray, embeddings: Tensor) -> None:
         if self.policy:
             self.policy.observe(self, ids, embeddings)
+
+    def foresee(self, step: Step) -> None:
+        if self.policy:
+            with torch.no_grad():
+                self.policy.foresee(self, step)
 
     def prune(self, step: Step) -> None:
         if self.policy and self.fresh:

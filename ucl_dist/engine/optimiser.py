@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ucl_dist.config.schema import Optimizer
+from ucl_dist.engine.graphs.library import Graphs
 
 MOMENTUM = "momentum_buffer"
 LEAST_SIZE = 1e-3  # so that a tensor of zeros can move
@@ -26,25 +28,30 @@ def learning_rate(spec: Optimizer, done: int, total: int) -> float:
 class Optimiser:
     """Updates whichever of a model's parameters have a gradient. Its state is kept by parameter name."""
 
-    def __init__(self, spec: Optimizer, model: nn.Module) -> None:
+    def __init__(self, spec: Optimizer, model: nn.Module, graphs: Graphs | None = None) -> None:
         self._spec = spec
         self._model = model
+        self._graphs = graphs
+        # A graph would repeat a Python number, so a GPU reads its rate from a tensor.
+        weight = next(model.parameters())
+        self._rate = weight.new_zeros((), dtype=torch.float64) if weight.is_cuda else None
         self.follow()
 
     def follow(self) -> None:
         """Take up the parameters that the model has now."""
         spec = self._spec
+        self._weights: list[Tensor] = list(self._model.parameters())
         earlier = self.inner.state if hasattr(self, "inner") else {}
         alike: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self._model.named_parameters():
             alike.setdefault((self._pace(name), self._decay(parameter)), []).append(parameter)
         groups = [{"params": params, "pace": pace, "weight_decay": decay} for (pace, decay), params in alike.items()]
         self.inner: torch.optim.Optimizer = (
-            torch.optim.AdamW(groups, spec.lr, (spec.momentum, 0.999), fused=True)
+            torch.optim.AdamW(groups, spec.lr, (spec.momentum, 0.999), fused=True, capturable=self._rate is not None)
             if spec.name == "adamw"
             else torch.optim.SGD(groups, spec.lr, spec.momentum, fused=True)
         )
-        self.inner.state.update({p: earlier[p] for p in self._model.parameters() if p in earlier})
+        self.inner.state.update({p: earlier[p] for p in self._weights if p in earlier})
 
     def _pace(self, name: str) -> float:
         """A parameter's rate, as a multiple of the backbone's."""
@@ -70,24 +77,50 @@ class Optimiser:
     @torch.no_grad()
     def step(self, lr: float) -> None:
         """Update, and clear the gradients."""
+        weights = [weight for weight in self._weights if weight.grad is not None]
+        if not weights:
+            return
+        rate = lr if self._rate is None else self._rate.fill_(lr)
+        gradients = [cast(Tensor, weight.grad) for weight in weights]
+        update = partial(self._update, weights, rate)
+        if self._graphs:
+            self._graphs.run_update(
+                tuple(map(Tensor.data_ptr, weights)), update, gradients, partial(self._state, weights)
+            )
+        else:
+            update(*gradients)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+    def _state(self, weights: list[Tensor]) -> list[Tensor]:
+        """All that an update of these weights changes."""
+        return [*weights, *(entry for weight in weights for entry in self.inner.state[weight].values())]
+
+    def _update(self, weights: list[Tensor], lr: float | Tensor, *gradients: Tensor) -> Tensor:
+        """Its result is empty, since it works in place."""
+        self.start_state(weights)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
         self._limit_norms()
+        for weight, gradient in zip(weights, gradients, strict=True):
+            # The fused kernels walk a weight and its gradient in memory order.
+            if gradient.stride() != weight.stride():
+                weight.grad = torch.empty_like(weight).copy_(gradient)
         for group in self.inner.param_groups:
-            group["lr"] = lr * group["pace"]
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            self.start_state(weights)
-            for weight in weights:
-                # The fused kernels walk a weight and its gradient in memory order.
-                if weight.grad.stride() != weight.stride():
-                    weight.grad = torch.empty_like(weight).copy_(weight.grad)
+            rate = lr * group["pace"]
+            group["lr"] = rate.float() if isinstance(rate, Tensor) else rate  # the fused kernels read it as that
             if self._spec.name == "lars":
-                self._clip([weight for weight in weights if weight.ndim > 1], group["lr"])
+                self._clip([weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], rate)
         with self._limiting_relative_steps():
             self.inner.step()
-        self.inner.zero_grad()
+        return weights[0].new_empty(0)
 
     def _limit_norms(self) -> None:
         spec = self._spec
-        weights = [w for w in self._model.parameters() if w.grad is not None] if spec.clip or spec.clip_each else []
+        weights = [w for w in self._weights if w.grad is not None] if spec.clip or spec.clip_each else []
         if weights and spec.clip_each:
             gradients = [cast(Tensor, weight.grad) for weight in weights]
             shares = spec.clip_each / (torch.stack(torch._foreach_norm(gradients)) + 1e-6)
@@ -110,7 +143,7 @@ class Optimiser:
         yield
         torch._foreach_lerp_(weights, before, (1 - shares).unbind())
 
-    def _clip(self, weights: list[Tensor], lr: float) -> None:
+    def _clip(self, weights: list[Tensor], lr: float | Tensor) -> None:
         """g <- min(eta |w| / ((|g| + wd |w| + 1e-8) lr), 1) (g + wd w), where neither norm is zero."""
         if not weights:
             return

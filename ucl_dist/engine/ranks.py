@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ucl_dist.config.schema import Train
 from ucl_dist.engine import devices
+from ucl_dist.engine.graphs.recording import between_graphs
 from ucl_dist.runtime.console import not_in_silence
 from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.network import choose_interface
@@ -82,9 +83,10 @@ class Ranks:
         return self.rank == 0
 
     def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
+        """This is not Accelerate's, which empties and refills the environment under NCCL's threads."""
         if self.compute_dtype == self.dtype or not enabled:
             return torch.autocast(self.device.type, enabled=False)
-        return self.accelerator.autocast()
+        return torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on the main rank, however long it takes, and give all ranks its result or its message."""
@@ -147,7 +149,7 @@ class Ranks:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor)
+            between_graphs(partial(dist.all_reduce, tensor))
         return tensor
 
     def sum_in_turn(self, tensor: Tensor, turn: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -177,7 +179,7 @@ class Ranks:
 def _sum_in_turn(tensor: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
     """As an operator, the collective stays inside the graph."""
     total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
+    between_graphs(partial(dist.all_reduce, total))
     return total, torch.empty_like(turn)
 
 
@@ -202,6 +204,11 @@ def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Fut
     return gathered.then(lambda done: (done.wait(), reduce(Tensor.add_, pieces).div_(len(pieces)))[1])
 
 
+def _all_gather(whole: Tensor, own: Tensor) -> None:
+    """Into one tensor: into a list, NCCL would launch a copy for each rank. PyTorch 2.11 has only the longer name."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, own)
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int], rank: int) -> Tensor:
@@ -211,7 +218,7 @@ class _Gather(torch.autograd.Function):
         if len(rows) < max(counts):
             padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
         pieces = padded.new_empty(len(counts), *padded.shape)
-        dist.all_gather(list(pieces), padded)
+        between_graphs(partial(_all_gather, pieces.flatten(0, 1), padded.detach()))
         if min(counts) == max(counts):
             return pieces.flatten(0, 1)
         return torch.cat([piece[:count] for piece, count in zip(pieces, counts, strict=True)])

@@ -60,7 +60,7 @@ class Stem:
 
     def parts(self, rows: Tensor) -> list[tuple[int, Tensor]]:
         """Each with its group."""
-        return [(group, part) for group, piece in self.groups.split(rows) for part in piece.split(self._part)]
+        return self.groups.split(rows, self._part)
 
     def convolve(self, part: Tensor) -> Tensor:
         x = self._convolve(part)

@@ -109,18 +109,30 @@ class Step:
 
     def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
         """The gradient of the objective on other crops, for each of `learner.trainable()`."""
-        other = Step(self._trainer, replace(self._iteration, ids=crops.ids))
-        other.crops = {"main": crops}
-        self._trainer.backward_crops += other.crop_count
-        with (
-            torch.enable_grad(),
-            self._trainer.mode(self.learner, batch_statistics),
-            statistics_frozen(self.learner),
-        ):
-            # Nothing scales this loss, so fp16 would underflow.
-            other.forward(precise=self._trainer.ranks.precision == "fp16")
-            loss = torch.stack([*self.learner.objective.loss(other).values()]).sum()
-            return self._trainer.gradient(loss, self.learner.trainable())
+        return self.gradients([crops], list, batch_statistics)[0]
+
+    def gradients(
+        self, sets: Sequence[Crops], keep: Callable[[list[Tensor]], T], batch_statistics: bool = True
+    ) -> list[T]:
+        """`keep(self.gradient(crops))` for each of many sets, at less cost."""
+        if not sets:
+            return []
+        trainer = self._trainer
+        precise = trainer.ranks.precision == "fp16"  # nothing scales this loss, so fp16 would underflow
+        parameters = self.learner.trainable()
+        kept = []
+        with trainer.mode(self.learner, batch_statistics), statistics_frozen(self.learner):
+            for crops, batch in zip(sets, trainer.encoding.batches(sets, self._position, precise), strict=True):
+                other = Step(trainer, replace(self._iteration, ids=crops.ids))
+                other.crops = {"main": crops}
+                other._batches[crops,] = batch
+                trainer.backward_crops += other.crop_count
+                with torch.enable_grad():
+                    other.forward(precise=precise)
+                    loss = torch.stack([*self.learner.objective.loss(other).values()]).sum()
+                    gradient = trainer.gradient(loss, parameters)
+                kept.append(keep(gradient))
+        return kept
 
     def update(self, module: nn.Module, loss: Callable[[], Tensor]) -> None:
         """In `after_step`: one optimiser step for a frozen `module` alone, on `loss()`."""
@@ -147,6 +159,7 @@ class Step:
     ) -> None:
         """The fused pass over all crops, then the projector."""
         ranks = self._trainer.ranks
+        graphs = self._trainer.encoding.graphs
         batch = self.batch([*self.crops.values()], precise)
         features = self._trainer.encoding.features(batch, self.learner.backbone, track, call)
         self.features = dict(zip(self.crops, features, strict=True))
@@ -154,4 +167,4 @@ class Step:
         main = self.features["main"]
         with nullcontext() if precise else ranks.autocast():
             split = ranks.size > 1 and all(hooks.leaves_projector_alone for hooks in self.learner.hooks)
-            self.embeddings = project(head, main, ranks) if split else head(main).to(ranks.dtype)
+            self.embeddings = project(head, main, ranks, graphs) if split else head(main).to(ranks.dtype)

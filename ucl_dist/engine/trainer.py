@@ -2,8 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -35,7 +35,7 @@ class Outcome:
 
 
 class _Model(nn.Module):
-    """DDP watches what happens inside one `forward`, so the whole loss is computed in this one."""
+    """DDP watches what happens inside one `forward`, so on several ranks the whole loss is computed in this one."""
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
@@ -72,7 +72,8 @@ class Trainer:
         self.labels = labels
         self.memory = Memory(learner.config, learner.policy)
         place(learner, self.ranks.device, self.ranks.dtype)
-        self.optimiser = Optimiser(learner.config.optimizer, learner)
+        learner.settle()
+        self.optimiser = Optimiser(learner.config.optimizer, learner, encoding.graphs)
         self._scaler = self.ranks.accelerator.scaler
         self.compiled: CompiledBackbone | None = None
         self._compile()
@@ -86,7 +87,9 @@ class Trainer:
     def start_task(self, task: int) -> None:
         self.learner.start_task(task)
         place(self.learner, self.ranks.device, self.ranks.dtype)
+        self.learner.settle()
         self.optimiser.follow()
+        self.encoding.graphs.forget()
         self._compile()
 
     def _compile(self) -> None:
@@ -116,11 +119,13 @@ class Trainer:
         if len(step.crops["main"].ids):
             self._note_who_acts(step)
             self._read_ahead(step, upcoming)
-            outcome = self._backward(step, iteration)
-            record(outcome)
-            if not outcome.overflowed:
-                self._update(step)
-            self.optimiser.inner.zero_grad()
+            usual = self._is_usual(iteration)
+            with self.encoding.graphs.serving(usual), self._tuned_for(usual):
+                outcome = self._backward(step, usual)
+                record(outcome)
+                if not outcome.overflowed:
+                    self._update(step)
+            self.optimiser.clear_gradients()
             self.memory.observe(step.crops["main"].ids, step.embeddings)
         self.rows = 0
         if step.last_repeat:
@@ -129,6 +134,26 @@ class Trainer:
             with torch.no_grad():
                 for hook in hooks:
                     hook.end_task(self.learner, step.task)
+
+    def _is_usual(self, iteration: Iteration) -> bool:
+        """Whether the step has the shape of most. The first have too little to replay, and a last one may be short.
+
+        Only that shape repays compiling, capturing, and a search for cuDNN's fastest kernels.
+        """
+        config = self.learner.config
+        has_a_draw = iteration.batch * config.stream.batch >= config.replay_batch
+        return has_a_draw and len(iteration.ids) == config.stream.batch
+
+    @contextmanager
+    def _tuned_for(self, usual: bool) -> Iterator[None]:
+        """cuDNN keeps its choices by thread. So the backward pass stays in this one, where a graph is captured too."""
+        searches = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = searches and usual
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = searches
 
     def _note_who_acts(self, step: Step) -> None:
         self.idle = [name for name in self.idle if not cast(Hooks, self.learner.strategies[name]).acts(step)]
@@ -143,21 +168,18 @@ class Trainer:
 
     def _read_ahead(self, step: Step, upcoming: np.ndarray) -> None:
         """Start to read what this rank will crop in the next steps, if they are like this one."""
-        read = step.batch([*step.crops.values()]).ids
-        own = np.flatnonzero(np.isin(step.arrivals, read))
-        self.encoding.pixels.prefetch(upcoming[own[own < len(upcoming)]])
-        if not np.isin(read, step.arrivals).all():
+        read = set(step.batch([*step.crops.values()]).ids.tolist())
+        arrivals = step.arrivals.tolist()
+        self.encoding.pixels.prefetch(upcoming[[i for i, id_ in enumerate(arrivals[: len(upcoming)]) if id_ in read]])
+        if not read.issubset(arrivals):
             # A draw is not known until the last eviction is, so a rank that replays holds the whole memory decoded.
             # Arrivals count too where they get several steps, which is time enough to read them.
             memory = self.memory
             self.encoding.pixels.hold(memory.ids[: len(memory) - (0 if step.repeat else memory.fresh)])
 
-    def _backward(self, step: Step, iteration: Iteration) -> Outcome:
+    def _backward(self, step: Step, usual: bool) -> Outcome:
         terms: dict[str, Tensor] = {}
         config = self.learner.config
-        # Only the usual shape is compiled: the first batches have too little to replay, and a last one may be short.
-        has_a_draw = iteration.batch * config.stream.batch >= config.replay_batch
-        usual = has_a_draw and len(iteration.ids) == config.stream.batch
         call = self.compiled if self.compiled and usual and self.compiled.serves(step.crop_count) else None
 
         def loss() -> Tensor:
@@ -170,7 +192,8 @@ class Trainer:
                         terms[f"loss.{name}"] = term
                 return torch.stack([*terms.values()]).sum()
 
-        total = self._distributed()(loss)
+        total = self._distributed()(loss) if self.ranks.size > 1 else loss()
+        self.memory.foresee(step)
         self.ranks.accelerator.backward(total)
         self.backward_crops += step.crop_count
         for parameter in self.learner.trainable():
@@ -179,7 +202,8 @@ class Trainer:
         if self._scaler:
             self._scaler.unscale_(self.optimiser.inner)
             self._scaler.update()
-        values = {"loss": total, **terms, "gradient_norm": nn.utils.get_total_norm(self.learner.gradients())}
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self.learner.gradients())))
+        values = {"loss": total, **terms, "gradient_norm": norm}
         overflowed = self._scaler is not None and not bool(values["gradient_norm"].isfinite())
         if overflowed:
             del values["gradient_norm"]
@@ -188,7 +212,7 @@ class Trainer:
         return Outcome(step.crop_count, step.lr, {name: value.detach() for name, value in values.items()}, overflowed)
 
     def _distributed(self) -> nn.Module:
-        """The learner under DDP and mixed precision, wrapped again when its trainable parameters change."""
+        """The learner under DDP, wrapped again when its trainable parameters change."""
         trainable = [id(parameter) for parameter in self.learner.trainable()]
         if self._model is None or trainable != self._prepared:
             if self._model is not None:

@@ -1,6 +1,7 @@
 """Projectors and predictors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import pairwise
 
 import torch
@@ -36,5 +37,12 @@ class Head(nn.Module):
         self.width = widths[-1]
 
     def forward(self, features: Tensor) -> Tensor:
+        return self.compute(features) if torch.compiler.is_compiling() else RUNNER.get()(self, features)
+
+    def compute(self, features: Tensor) -> Tensor:
         groups = features.split(self.bn_views or features.shape[1], dim=1)
         return torch.cat([self.layers(group.flatten(0, 1)).unflatten(0, group.shape[:2]) for group in groups], 1)
+
+
+# During a step the engine puts its own here, which replays a CUDA graph of `compute` where it has one.
+RUNNER = ContextVar[Callable[[Head, Tensor], Tensor]]("runner", default=Head.compute)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from ucl_dist.config import Config
 from ucl_dist.engine.crops import Crops
@@ -37,10 +38,10 @@ class GSS(Replaying):
         count = len(step.arrivals)
         old = len(memory) - count
         drawn = memory.draw(step, "gss").ids
-        held = [self._direction(step, drawn[i : i + 1], f"held {i}") for i in range(len(drawn))]
+        held = _directions(step, {f"held {i}": drawn[i : i + 1] for i in range(len(drawn))})
 
         def score(ids: np.ndarray, purpose: str) -> float:
-            direction = self._direction(step, ids, purpose)
+            [direction] = _directions(step, {purpose: ids})
             return max(1e-6, 1 + float(step.agreed(torch.stack([direction @ other for other in held]).max())))
 
         batch_score = score(step.arrivals, "batch") if held else 0.1
@@ -57,10 +58,11 @@ class GSS(Replaying):
         memory.store("gss", step.tensor(scores[old:]))
         memory.keep(np.sort(kept))
 
-    @staticmethod
-    def _direction(step: Step, ids: np.ndarray, purpose: str) -> Tensor:
-        crops = Crops(ids, step.crops["main"].views, f"gss {purpose}")
-        return F.normalize(torch.cat([g.flatten() for g in step.gradient(crops, batch_statistics=False)]), dim=0)
+
+def _directions(step: Step, images: dict[str, np.ndarray]) -> list[Tensor]:
+    """The unit gradient of each set of images. Its name keys its views."""
+    sets = [Crops(ids, step.crops["main"].views, f"gss {name}") for name, ids in images.items()]
+    return step.gradients(sets, lambda parts: F.normalize(_flatten_dense_tensors(parts), dim=0), batch_statistics=False)
 
 
 STRATEGIES = {"gss": GSS}

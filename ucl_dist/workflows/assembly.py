@@ -20,6 +20,8 @@ from ucl_dist.engine.compiling import compiles
 from ucl_dist.engine.devices import memory_bytes
 from ucl_dist.engine.dry_run import DryRun, NeedsValuesError
 from ucl_dist.engine.encoding import Encoding
+from ucl_dist.engine.graphs.choice import repay
+from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.engine.trainer import Trainer
@@ -88,10 +90,12 @@ class Assembly:
         return self.stream.batch_sizes() == Stream(self.config, self.samples.train).batch_sizes()
 
     @contextmanager
-    def encoding(self, compiled: bool = False, micro_batch: int | None = None) -> Iterator[Encoding]:
+    def encoding(
+        self, compiled: bool = False, micro_batch: int | None = None, graphs: Graphs | None = None
+    ) -> Iterator[Encoding]:
         workers = self.config.data.workers or cores_per_rank()
         with closing(Pixels(self.prepared, self.ranks.device, workers)) as pixels:
-            yield Encoding(self.config, pixels, self.ranks, compiled, micro_batch)
+            yield Encoding(self.config, pixels, self.ranks, compiled, micro_batch, graphs)
 
     @contextmanager
     def trainer(self) -> Iterator[Trainer]:
@@ -121,7 +125,9 @@ class Assembly:
         # A network that grows would be compiled again for each task.
         crops = 0 if grows else images * config.stream.repeats * footprint.crops_per_arrival(learner)
         compiled = compiles(config.train.compile, ranks, crops * crop_bytes)
-        with self.encoding(compiled, micro_batch) as encoding:
+        wanted = ranks.device.type == "cuda" and repay(learner, self.stream, crop_bytes, ranks.size, self._memory)
+        graphs = Graphs(ranks, self._memory // 3 if wanted else 0, any_layers=config.train.graphs == "true")
+        with self.encoding(compiled, micro_batch, graphs) as encoding:
             yield Trainer(learner, encoding, samples.labels)
 
     def _learner(self, manifest: Manifest, blank: bool) -> Learner:

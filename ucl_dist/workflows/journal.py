@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ucl_dist.engine.readback import Readback
 from ucl_dist.engine.trainer import Outcome
 from ucl_dist.runtime.errors import RunError
 from ucl_dist.runtime.storage import writing
@@ -23,7 +24,7 @@ class Journal:
         """Only the main rank has a `path`. Lines after the first `steps` are of work that will be done again."""
         self._path = path
         self._listen = listen
-        self._pending: tuple[dict[str, Any], list[str], torch.Tensor, torch.cuda.Event | None] | None = None
+        self._pending: tuple[dict[str, Any], list[str], Readback] | None = None
         self._clock = time.perf_counter()
         if path:
             with writing(path), path.open("a+b") as file:
@@ -32,24 +33,18 @@ class Journal:
 
     def add(self, line: dict[str, Any], outcome: Outcome) -> None:
         values = torch.stack([*outcome.values.values()])
-        event = None
-        if values.is_cuda:
-            values = values.to("cpu", non_blocking=True)
-            event = torch.cuda.Event()
-            event.record()
+        readback = Readback(values)
         self.flush()
-        self._pending = line, list(outcome.values), values, event
-        if event is None:
+        self._pending = line, list(outcome.values), readback
+        if not values.is_cuda:
             self.flush()
 
     def flush(self) -> None:
         if self._pending is None:
             return
-        line, names, values, event = self._pending
+        line, names, readback = self._pending
         self._pending = None
-        if event:
-            event.synchronize()
-        numbers = dict(zip(names, values.tolist(), strict=True))
+        numbers = dict(zip(names, readback.wait().tolist(), strict=True))
         broken = [f"{name} is {value}" for name, value in numbers.items() if not math.isfinite(value)]
         if broken:
             raise RunError(

@@ -45,40 +45,46 @@ class Recipes:
 
 def random_recipes(draws: np.ndarray, images: Images, views: Views) -> Recipes:
     """Turn uniform `draws`, [crops, DRAWS], into parameters with torchvision's distributions."""
-    box, chance, order, amount, sigma = np.split(draws, [22, 27, 31, 35], axis=1)
+    box, chance, order, amount, sigma = draws[:, :22], draws[:, 22:27], draws[:, 27:31], draws[:, 31:35], draws[:, 35]
     flip, jitter, gray, blur, solarise = (
         chance < [views.flip, views.jitter, views.grayscale, views.blur, views.solarise]
     ).T
-    strength = np.array([views.brightness, views.contrast, views.saturation])
-    low = np.append(np.maximum(0, 1 - strength), -views.hue)
-    high = np.append(1 + strength, views.hue)
+    strengths = views.brightness, views.contrast, views.saturation
+    low, high = np.array([*((max(0, 1 - one), 1 + one) for one in strengths), (-views.hue, views.hue)]).T
     return Recipes(
         box=_random_boxes(box, images.layout[:, 1:], views),
         flip=flip,
         jitter=jitter,
         order=order.argsort(1),
-        amount=low + amount * (high - low),
+        amount=_between(amount, low, high),
         grayscale=gray,
-        sigma=blur * np.interp(sigma[:, 0], (0, 1), views.blur_sigma),
+        sigma=blur * _between(sigma, *views.blur_sigma),
         solarise=solarise,
     )
+
+
+def _between(draws: np.ndarray, low: float | np.ndarray, high: float | np.ndarray) -> np.ndarray:
+    return low + draws * (high - low)
 
 
 def _random_boxes(draws: np.ndarray, sides: np.ndarray, views: Views) -> np.ndarray:
     """The first of ten tries that fits, else the largest central box with an allowed ratio."""
     height, width = sides.T
-    area = (height * width)[:, None] * np.interp(draws[:, :10], (0, 1), views.area)
-    ratio = np.exp(np.interp(draws[:, 10:20], (0, 1), np.log(views.ratio)))
+    area = (height * width)[:, None] * _between(draws[:, :10], *views.area)
+    ratio = np.exp(_between(draws[:, 10:20], *np.log(views.ratio)))
     tall = np.rint(np.sqrt(area / ratio))
     wide = np.rint(np.sqrt(area * ratio))
     fits = (tall >= 1) & (wide >= 1) & (tall <= height[:, None]) & (wide <= width[:, None])
     first = (np.arange(len(draws)), fits.argmax(1))
-    found = fits.any(1, keepdims=True)
+    extent = np.column_stack([tall[first], wide[first]]).astype(np.int64)
+    corner = (draws[:, 20:] * (sides - extent + 1)).astype(np.int64)
 
-    allowed = np.clip(width / height, *views.ratio)
-    largest = np.rint(np.column_stack([width / allowed, height * allowed])).clip(1, sides)
-    extent = np.where(found, np.column_stack([tall[first], wide[first]]), largest).astype(np.int64)
-    corner = np.where(found, draws[:, 20:] * (sides - extent + 1), (sides - extent) // 2).astype(np.int64)
+    missed = ~fits[first]
+    if missed.any():
+        height, width = sides[missed].T
+        allowed = np.clip(width / height, *views.ratio)
+        extent[missed] = np.rint(np.column_stack([width / allowed, height * allowed])).clip(1, sides[missed])
+        corner[missed] = (sides[missed] - extent[missed]) // 2
     return np.column_stack([corner, extent])
 
 

@@ -12,6 +12,7 @@ from ucl_dist.data.views.colour import Colouring, chosen
 from ucl_dist.data.views.pixels import Images, upload
 from ucl_dist.data.views.recipes import Recipes
 from ucl_dist.data.views.resample import Resizer, gaussian_blur
+from ucl_dist.runtime.causes import first_line
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def _try_kernels(like: Tensor, images: Images, recipes: Recipes, views: Views) -
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, and the C compiler that it needs, fail in many ways
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
     if all(_kernels_work.values()):
         log.warning("The views' kernels do not work here, so slower operators make the same views: %s", cause)
     return False

@@ -1,0 +1,182 @@
+"""A run's graphs: which calls get one, and when a graph is trusted."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ucl_dist.engine.graphs.captured import Captured, Function
+from ucl_dist.engine.graphs.snapshot import Snapshot
+from ucl_dist.engine.ranks import Ranks
+from ucl_dist.models import heads
+from ucl_dist.runtime.causes import first_line
+
+log = logging.getLogger(__name__)
+
+EAGER_CALLS = 3  # of one kind, before it is captured
+MOST_GRAPHS = 32
+MOST_STATES = 4  # of one network, such as training and evaluation. With more, it changes too often to repay a graph
+# Of a tensor's norm. A replay runs the eager call's kernels, of which some add in an order that varies.
+TOLERANCE = {"bf16": 1e-2, "fp16": 1e-2, "fp32": 1e-3, "fp64": 1e-9}
+
+
+@dataclass
+class _Kind:
+    """Calls that one graph could serve. It is captured at one call, and proved at the next, on that call's inputs."""
+
+    name: str
+    snapshot: Snapshot | None
+    is_shared: bool  # it has collectives, so all ranks must treat it alike
+    stays_eager: bool = False
+    calls: int = 0
+    captured: Captured | None = None
+    is_trusted: bool = False
+
+
+class Graphs:
+    """Runs a function eagerly or by its graph, with the same result. Outside `serving`, every call is eager."""
+
+    def __init__(self, ranks: Ranks, memory: int = 0, any_layers: bool = False) -> None:
+        """The graphs may hold `memory` bytes, so by default there are none. `any_layers` takes in those of plug-ins."""
+        self._ranks = ranks
+        self._memory = memory
+        self._any_layers = any_layers
+        self._is_serving = False
+        self._failed: set[str] = set()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all graphs, and with them the networks that a new task may have replaced."""
+        self._kinds = defaultdict[Hashable, list[_Kind]](list)
+        self._captured: list[Captured] = []
+        self._held = 0
+
+    @contextmanager
+    def serving(self, wanted: bool) -> Iterator[None]:
+        """Around one step. Methods call their heads themselves, so those are told to come here."""
+        self._is_serving = wanted and self._memory > 0
+        token = heads.RUNNER.set(self._run_head)
+        try:
+            yield
+        finally:
+            heads.RUNNER.reset(token)
+            self._is_serving = False
+            for captured in self._captured:
+                captured.awaited = None
+
+    def run_pass(
+        self, name: str, network: nn.Module, key: Hashable, function: Function, *inputs: Tensor, shared: bool = False
+    ) -> Tensor:
+        """`function(*inputs)`, which runs `network`. The `key` stands for whatever else the function depends on."""
+        if not self._is_serving or torch._C._are_functorch_transforms_active():
+            return function(*inputs)
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+        if dtype:
+            # A graph's function is also called in a backward pass, and must not read a cast that an earlier call made.
+            function = partial(_under_autocast, dtype, function)
+        tensors = [(one.shape, one.dtype, one.requires_grad) for one in inputs]
+        kinds = self._kinds[(name, network, key, dtype, torch.is_grad_enabled(), *tensors)]
+        for kind in kinds:
+            if kind.snapshot and kind.snapshot.holds():
+                return self._run(kind, function, inputs, lambda: kind.snapshot.buffers)  # noqa: B023
+        if len(kinds) < MOST_STATES:
+            snapshot = Snapshot(network)
+            is_opaque = snapshot.is_hooked() or (snapshot.has_unknown_layers() and not self._any_layers)
+            kinds.append(_Kind(name, snapshot, shared, is_opaque, calls=1))
+        return self._eagerly(function, inputs)
+
+    def run_update(
+        self, key: Hashable, function: Function, inputs: Sequence[Tensor], state: Callable[[], Sequence[Tensor]]
+    ) -> Tensor:
+        """`function(*inputs)`, which changes the tensors of `state()` in place. The `key` has their addresses."""
+        if not self._is_serving:
+            return function(*inputs)
+        kinds = self._kinds[key]
+        if not kinds:
+            kinds.append(_Kind("the update", None, is_shared=False))
+        return self._run(kinds[0], function, inputs, state)
+
+    def _run_head(self, head: heads.Head, features: Tensor) -> Tensor:
+        return (
+            self.run_pass("a head", head, None, head.compute, features) if features.is_cuda else head.compute(features)
+        )
+
+    def _run(
+        self, kind: _Kind, function: Function, inputs: Sequence[Tensor], state: Callable[[], Sequence[Tensor]]
+    ) -> Tensor:
+        if not kind.is_trusted and not kind.stays_eager and kind.name not in self._failed:
+            kind.calls += 1
+            with self._pausing():
+                if kind.captured:
+                    self._prove(kind, kind.captured, function, inputs)
+                elif kind.calls > EAGER_CALLS:
+                    self._capture(kind, Captured(function, inputs, state(), kind.snapshot), inputs)
+        # A second call before the first one's backward pass would overwrite its activations.
+        if kind.is_trusted and kind.captured and kind.captured.awaited is None:
+            return kind.captured(*inputs)
+        return self._eagerly(function, inputs)
+
+    def _capture(self, kind: _Kind, captured: Captured, inputs: Sequence[Tensor]) -> None:
+        is_full = len(self._captured) >= MOST_GRAPHS or self._held >= self._memory
+        if self._any(kind, is_full) or self._any(kind, not captured.rehearse(inputs)):
+            kind.stays_eager = True
+            return
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        problem = None
+        try:
+            captured.capture()
+        except Exception as error:  # whatever a network does that a capture forbids
+            problem = f"cannot be captured: {first_line(error)}"
+        if self._passes(kind, problem):
+            kind.captured = captured
+            self._captured.append(captured)
+            self._held += torch.cuda.memory_reserved() - before
+
+    def _prove(self, kind: _Kind, captured: Captured, function: Function, inputs: Sequence[Tensor]) -> None:
+        expected = captured.effects(function, inputs)
+        try:
+            is_wrong = captured.replayed_effects(inputs).differ_from(expected, TOLERANCE[self._ranks.precision])
+            problem = "gives another result than its eager form" if is_wrong else None
+        except RuntimeError as error:
+            problem = f"cannot be replayed: {first_line(error)}"
+        kind.is_trusted = self._passes(kind, problem)
+        if kind.is_trusted:
+            log.debug("The CUDA graph of %s is proved.", kind.name)
+        else:
+            kind.captured = None
+            self._captured.remove(captured)
+
+    def _passes(self, kind: _Kind, problem: str | None) -> bool:
+        if not self._any(kind, problem is not None):
+            return True
+        self._failed.add(kind.name)
+        message = "The CUDA graph of %s %s\nThe run goes on without it, and its results are the same."
+        log.warning(message, kind.name, (problem or "fails on another rank").rstrip(".") + ".")
+        return False
+
+    def _any(self, kind: _Kind, flag: bool) -> bool:
+        return bool(self._ranks.highest([int(flag)])[0]) if kind.is_shared else flag
+
+    def _eagerly(self, function: Function, inputs: Sequence[Tensor]) -> Tensor:
+        with self._pausing():
+            return function(*inputs)
+
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        """A head inside another network belongs to that one's pass."""
+        self._is_serving = False
+        try:
+            yield
+        finally:
+            self._is_serving = True
+
+
+def _under_autocast(dtype: torch.dtype, function: Function, *inputs: Tensor) -> Tensor:
+    with torch.autocast("cuda", dtype, cache_enabled=False):
+        return function(*inputs)
