@@ -11,6 +11,7 @@ import numpy as np
 from ucl_dist.data.shards.kept import Kept
 from ucl_dist.data.shards.manifest import RAW_PIXELS, READERS
 from ucl_dist.data.shards.prepared import Prepared
+from ucl_dist.data.shards.slots import Slots
 from ucl_dist.data.sources.catalog import Items
 from ucl_dist.data.sources.decode import Reading, decode
 from ucl_dist.data.sources.items import contents
@@ -79,14 +80,15 @@ def _changed(cause: object) -> RunError:
 class Cache:
     """Threads decode straight into its slots, and the image that was least recently asked for gives way."""
 
-    def __init__(self, prepared: Prepared, workers: int) -> None:
+    def __init__(self, prepared: Prepared, workers: int, slots: type[Slots] = Slots) -> None:
         self._reader = Reader(prepared)
         self._open = ExitStack()
         self._open.enter_context(sharing(prepared.folder / READERS))
         largest = max(entry.largest for entry in prepared.manifest.entries)
         self.images = int(self._reader.starts[-1])
-        self.capacity = max(1, min(CACHE_BYTES // (3 * largest), self.images))
-        self.slots = np.empty((self.capacity + 1, 3 * largest), np.uint8)  # the last is slack, for `Images`
+        self.slot_bytes = 3 * largest
+        self.capacity = max(1, min(CACHE_BYTES // self.slot_bytes, self.images))
+        self.slots = slots(self.capacity, self.slot_bytes)
         self._sides = np.empty((self.capacity, 2), np.int64)
         self._free = list(range(self.capacity))[::-1]
         self._held: OrderedDict[int, tuple[int, Future[None]]] = OrderedDict()
@@ -112,6 +114,7 @@ class Cache:
         for start in range(0, len(missing), share):
             batch = missing[start : start + share]
             slots = [self._free.pop() for _ in batch]
+            self.slots.make_writable(slots)
             job = self._pool.submit(self._read, np.array(batch), slots)
             self._held.update((id_, (slot, job)) for id_, slot in zip(batch, slots, strict=True))
 

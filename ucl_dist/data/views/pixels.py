@@ -9,6 +9,8 @@ from torch import Tensor
 from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.reading import Cache
+from ucl_dist.data.shards.slots import Slots
+from ucl_dist.data.views.pinned import PinnedSlots
 
 RESIDENT_BYTES = 2**30  # a dataset up to this size stays on the device once it has been read
 
@@ -50,12 +52,12 @@ class Pixels:
     """Reads ahead in threads, and keeps what it has decoded within a fixed budget."""
 
     def __init__(self, prepared: Prepared, device: torch.device, workers: int) -> None:
-        self._cache = Cache(prepared, workers)
+        size = resident_bytes(prepared.manifest)
+        self._cache = Cache(prepared, workers, PinnedSlots if device.type == "cuda" and not size else Slots)
         self._device = device
         self._resident: Images | None = None
-        size = resident_bytes(prepared.manifest)
         if size:
-            buffer = torch.empty(size + self._cache.slots.shape[1], dtype=torch.uint8, device=device)
+            buffer = torch.empty(size + self._cache.slot_bytes, dtype=torch.uint8, device=device)
             self._resident = Images(buffer, np.full((self._cache.images, 3), -1))
         self._used = 0
 
@@ -92,9 +94,13 @@ class Pixels:
         cache = self._cache
         if len(ids) > cache.capacity:
             return pack([array.copy() for piece in self._pieces(ids) for array in self._arrays(piece)], self._device)
-        if self._device.type != "cpu":
-            return pack(self._arrays(ids), self._device)
-        return Images(torch.from_numpy(cache.slots).flatten(), cache.fetch(ids) * [cache.slots.shape[1], 1, 1])
+        places = cache.fetch(ids)
+        if not isinstance(cache.slots, PinnedSlots):
+            return Images(torch.from_numpy(cache.slots.bytes).flatten(), places * [cache.slot_bytes, 1, 1])
+        slots, heights, widths = places.T
+        sizes = 3 * heights * widths
+        buffer = torch.empty(sizes.sum() + 3 * widths.max(), dtype=torch.uint8, device=self._device)
+        return Images(buffer, np.column_stack([cache.slots.send(slots, sizes, buffer), heights, widths]))
 
     def _pieces(self, ids: np.ndarray) -> list[np.ndarray]:
         return [ids[start : start + self._cache.capacity] for start in range(0, len(ids), self._cache.capacity)]
