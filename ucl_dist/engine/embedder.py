@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ucl_dist.config import Config
-from ucl_dist.data.views.pixels import Pixels, upload
+from ucl_dist.data.views.pixels import Images, Pixels, upload
 from ucl_dist.data.views.recipes import central_recipes
 from ucl_dist.data.views.render import render
 from ucl_dist.engine.ranks import Ranks
+
+AHEAD = 2  # batches that are being decoded, so that no thread idles while the last images of one are finished
 
 
 @contextmanager
@@ -26,6 +28,27 @@ def evaluating(network: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """A GPU's fp32 products in TF32, as its convolutions are by default. A ViT consists of such products."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@torch.no_grad()
+def central_features(network: nn.Module, images: Images, config: Config, ranks: Ranks, mixed: bool) -> Tensor:
+    """[images, width] in at least fp32. With `mixed`, the network runs in the precision of `ranks`."""
+    dtype = ranks.compute_dtype if mixed else ranks.dtype
+    crops = render(images, central_recipes(images, config.eval.crop), config.views, config.data.size, dtype)
+    with ranks.autocast(mixed), tensor_cores():
+        return network(crops).to(ranks.dtype)
+
+
 class Embedder:
     """Runs whichever network it is given on the central crop of each image, for evaluation or for a strategy."""
 
@@ -36,21 +59,22 @@ class Embedder:
 
     @torch.no_grad()
     def embed_share(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
-        """[images, width] for `ids[rank::size]`, unaugmented, in evaluation mode and without mixed precision."""
-        config = self.config
+        """[images, width] for `ids[rank::size]`, unaugmented and in evaluation mode.
+
+        Only a GPU uses the run's mixed precision for this.
+        """
         ranks = self.ranks
-        batch = config.eval.batch
+        batch = self.config.eval.batch
         mine = ids[ranks.rank :: ranks.size]
         result = torch.empty(0)
-        with evaluating(network), ranks.autocast(False):
+        with evaluating(network):
             # All ranks take as many turns, since `poll` is a collective.
             for start in range(0, len(ids[:: ranks.size]), batch):
                 poll()
                 chunk = mine[start : start + batch]
                 images = self.pixels.get(chunk if len(chunk) else ids[:1])
-                self.pixels.prefetch(mine[start + batch : start + 2 * batch])
-                recipes = central_recipes(images, config.eval.crop)
-                features = network(render(images, recipes, config.views, config.data.size, ranks.dtype))
+                self.pixels.prefetch(mine[start + batch : start + (1 + AHEAD) * batch])
+                features = central_features(network, images, self.config, ranks, mixed=ranks.device.type == "cuda")
                 if start == 0:
                     result = features.new_empty(len(mine), features.shape[1])
                 result[start : start + batch] = features[: len(chunk)]

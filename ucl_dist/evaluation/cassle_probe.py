@@ -16,6 +16,7 @@ from ucl_dist.data.samples import Samples
 from ucl_dist.data.views.pixels import upload
 from ucl_dist.engine import checkpoints
 from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.embedder import tensor_cores
 from ucl_dist.engine.encoding import Encoding
 from ucl_dist.runtime.console import progress
 from ucl_dist.runtime.errors import UserError
@@ -67,7 +68,8 @@ def _batches(backbone: nn.Module, encoding: Encoding, samples: Samples, epoch: i
         ids, upcoming = (order[start * BATCH :][:BATCH] for start in (number, number + 1))
         batch = encoding.batch([Crops(ids, views, "probe")], epoch * count + number)
         encoding.pixels.prefetch(np.array_split(upcoming, ranks.size)[ranks.rank])
-        [features] = encoding.features(batch, backbone)
+        with tensor_cores():
+            [features] = encoding.features(batch, backbone)
         yield features[:, 0], upload(samples.labels[ids], ranks.device)
 
 

@@ -1,13 +1,12 @@
 """`ucl-dist embed`: the features of any number of images, in bounded memory."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,20 +17,21 @@ from ucl_dist.data.sources.decode import Reading, decode
 from ucl_dist.data.sources.folders import EXTENSIONS, files_below, natural
 from ucl_dist.data.sources.items import contents, reading_image
 from ucl_dist.data.sources.rows import holds_rows, read_rows
-from ucl_dist.data.views.pixels import pack
-from ucl_dist.data.views.recipes import central_recipes
-from ucl_dist.data.views.render import render
+from ucl_dist.data.views.pixels import Images, pack, upload
+from ucl_dist.engine.embedder import AHEAD, central_features
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.workflows.saved import load_backbone, note_revisions, stored_config, stored_reading
+from ucl_dist.workflows.saved import MAY_CHANGE, load_backbone, note_revisions, stored_config, stored_reading
 from ucl_dist.workflows.spool import spooling
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 SORTED = 200_000  # a folder's files are put in order this many at a time
 BATCHES = 8  # that each rank takes in a round
+JOB = 8  # images that a thread decodes at a time
+BLANK = np.zeros((1, 1, 3), np.uint8)
 
 
 def embed(
@@ -48,7 +48,7 @@ def embed(
     if not source.exists():
         raise UserError(f"There is no {source} to embed.")
     run = Run(path)
-    config = stored_config(run, None, overrides, plugins)
+    config = stored_config(run, None, overrides, plugins, (*MAY_CHANGE, "train.precision"))
     name = run.encoder_name(task)
     note_revisions(run)
     ranks = Ranks(config.train)
@@ -58,17 +58,20 @@ def embed(
     size = BATCHES * config.eval.batch * ranks.size
 
     with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(config.data.workers or cores_per_rank()))
-        read = partial(_read, reading=stored_reading(run, config), may_skip=config.data.skip_unreadable)
+        loader = stack.enter_context(closing(_Loader(config, stored_reading(run, config), ranks.device)))
         spool = stack.enter_context(spooling(out)) if ranks.is_main else None
-        while round_ := ranks.on_main(lambda: list(islice(items, size))):
-            shares = np.array_split(np.arange(len(round_)), ranks.size)
-            images = (pool.map(read, [round_[i] for i in batch]) for batch in _batches(shares[ranks.rank], config))
-            features, was_read = _gathered(backbone, config, ranks, _one_ahead(images), shares)
-            if spool:
-                spool.add(features, round_, was_read)
+        rounds = iter(lambda: ranks.on_main(lambda: list(islice(items, size))), [])
+        encoded = []
+        for batch, loading in _ahead((batch, loader.start(batch.items)) for batch in _batches(rounds, config, ranks)):
+            encoded.append(_encoded(backbone, config, ranks, *loading.result())[: len(batch.items)])
+            if batch.ends:
+                rows = ranks.gather(torch.cat(encoded), _counts(batch.ends, ranks)).cpu().numpy()
+                encoded = []
+                _check_finite(rows, batch.ends, ranks)
+                if spool:
+                    spool.add(rows[:, :-1], batch.ends, rows[:, -1] == 0)
         if spool:
-            spool.write(out, {"run": run.record()["id"], "encoder": name}, source)
+            spool.write(out, {"run": run.record()["id"], "encoder": name, "precision": ranks.precision}, source)
     return out
 
 
@@ -83,17 +86,63 @@ def _items(source: Path) -> Iterator[str]:
             yield from sorted(some, key=natural)
 
 
-def _batches(rows: np.ndarray, config: Config) -> list[np.ndarray]:
-    return [rows[start : start + config.eval.batch] for start in range(0, len(rows), config.eval.batch)]
+class _Batch(NamedTuple):
+    """Some of this rank's images. It may have none, since every rank takes part in every round."""
+
+    items: list[str]
+    ends: list[str] | None  # all ranks' images of the round, if this is the rank's last batch in it
 
 
-def _one_ahead(batches: Iterator[Iterable[Any]]) -> Iterator[Iterable[Any]]:
-    """So that threads decode the next batch while this one is encoded."""
-    current = next(batches, None)
-    while current is not None:
-        upcoming = next(batches, None)
-        yield current
-        current = upcoming
+def _counts(round_: list[str], ranks: Ranks) -> list[int]:
+    return [len(share) for share in np.array_split(np.arange(len(round_)), ranks.size)]
+
+
+def _batches(rounds: Iterator[list[str]], config: Config, ranks: Ranks) -> Iterator[_Batch]:
+    """All ranks have as many, so that they ask for the next round at the same point."""
+    size = config.eval.batch
+    for round_ in rounds:
+        counts = _counts(round_, ranks)
+        own = round_[sum(counts[: ranks.rank]) :][: counts[ranks.rank]]
+        for start in range(0, max(counts), size):
+            yield _Batch(own[start : start + size], round_ if start + size >= max(counts) else None)
+
+
+def _ahead(started: Iterator[T]) -> Iterator[T]:
+    """Yields each only when the next few have been started."""
+    waiting = deque(islice(started, AHEAD))
+    while waiting:
+        waiting.extend(islice(started, 1))
+        yield waiting.popleft()
+
+
+class _Loader:
+    """Threads decode a batch and send it to the device, while the main thread encodes an earlier one."""
+
+    def __init__(self, config: Config, reading: Reading, device: torch.device) -> None:
+        self._reading = reading
+        self._may_skip = config.data.skip_unreadable
+        self._device = device
+        self._decoders = ThreadPoolExecutor(config.data.workers or cores_per_rank())
+        self._packers = ThreadPoolExecutor(AHEAD)
+
+    def start(self, items: list[str]) -> Future[tuple[Images, np.ndarray]]:
+        """The images, and which of them could not be read. A blank one stands in for each of those."""
+        jobs = [self._decoders.submit(self._read, items[start : start + JOB]) for start in range(0, len(items), JOB)]
+        return self._packers.submit(self._packed, jobs)
+
+    def close(self) -> None:
+        for pool in (self._decoders, self._packers):
+            pool.shutdown(cancel_futures=True)
+
+    def _read(self, items: list[str]) -> list[np.ndarray | None]:
+        return [_read(item, self._reading, self._may_skip) for item in items]
+
+    def _packed(self, jobs: list[Future[list[np.ndarray | None]]]) -> tuple[Images, np.ndarray]:
+        arrays = [array for job in jobs for array in job.result()] or [None]
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # a new thread starts on the first GPU
+        images = pack([BLANK if array is None else array for array in arrays], self._device)
+        return images, np.array([array is None for array in arrays])
 
 
 def _read(item: str, reading: Reading, may_skip: bool) -> np.ndarray | None:
@@ -106,19 +155,14 @@ def _read(item: str, reading: Reading, may_skip: bool) -> np.ndarray | None:
         return None
 
 
-@torch.no_grad()
-def _gathered(
-    backbone: nn.Module, config: Config, ranks: Ranks, batches: Iterable[Iterable[Any]], shares: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """A round's features, and which of its images could be read. The others' rows mean nothing."""
-    blank = np.zeros((1, 1, 3), np.uint8)
+def _encoded(backbone: nn.Module, config: Config, ranks: Ranks, images: Images, was_skipped: np.ndarray) -> Tensor:
+    """[images, width + 1]: the features, and then 1 where they mean nothing."""
+    features = central_features(backbone, images, config, ranks, mixed=True).float()
+    return torch.cat([features, upload(was_skipped[:, None], ranks.device, torch.float32)], dim=1)
 
-    def encoded(images: list[np.ndarray | None]) -> Tensor:
-        packed = pack([blank if image is None else image for image in images], ranks.device)
-        crops = render(packed, central_recipes(packed, config.eval.crop), config.views, config.data.size, ranks.dtype)
-        was_read = torch.tensor([[image is not None] for image in images], device=ranks.device)
-        return torch.cat([backbone(crops).float(), was_read], dim=1)
 
-    own = [encoded(list(images)) for images in batches] or [encoded([None])[:0]]
-    rows = ranks.gather(torch.cat(own), [len(share) for share in shares]).cpu().numpy()
-    return rows[:, :-1], rows[:, -1] > 0
+def _check_finite(rows: np.ndarray, items: list[str], ranks: Ranks) -> None:
+    wrong = np.flatnonzero(~np.isfinite(rows).all(1) & (rows[:, -1] == 0))
+    if len(wrong):
+        remedy = "Set train.precision=fp32." if ranks.precision == "fp16" else "Choose another encoder with --task."
+        raise UserError(f"The features of {items[wrong[0]]} are not finite in {ranks.precision}. {remedy}")

@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 COMMAND = Layer("the command line", "command", {})
 OPEN_SECTIONS = ("model.args", "views.groups")  # whose keys the user names
+MAY_CHANGE = ("data.", "eval.", "train.device")
 
 
 def stored_stack(run: Run, own: Tree, overrides: Sequence[str], may_change: tuple[str, ...]) -> Stack:
@@ -65,7 +66,11 @@ def stored_stack(run: Run, own: Tree, overrides: Sequence[str], may_change: tupl
 
 
 def stored_config(
-    run: Run, on: str | None = None, overrides: Sequence[str] = (), plugins: Sequence[Path] = ()
+    run: Run,
+    on: str | None = None,
+    overrides: Sequence[str] = (),
+    plugins: Sequence[Path] = (),
+    may_change: tuple[str, ...] = MAY_CHANGE,
 ) -> Config:
     """The run's config without its methods. `on` replaces its data with one task of all of a dataset."""
     record = run.record()
@@ -75,7 +80,7 @@ def stored_config(
         "memory.policy": "none",
         "data.download": "false",
         "train.device": "auto",
-        "train.precision": "fp64" if identity["train.precision"] == "fp64" else "fp32",
+        "train.precision": _precision(run),
     }
     if identity[JOINT]:
         own["stream.order"] = "iid"
@@ -91,7 +96,7 @@ def stored_config(
         own.update({"data.tasks": 1, **{key: identity[key] for key in ("data.size", "data.max_side")}})
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
         own["data.loader"] = loader  # the other one might give other pixels
-    tree = stored_stack(run, own, overrides, ("data.", "eval.", "train.device")).tree
+    tree = stored_stack(run, own, overrides, may_change).tree
     config = validated(
         Config, {**tree, "objective": {"name": identity["objective.name"]}, "strategies": {}, "plugins": []}
     )
@@ -102,6 +107,13 @@ def stored_config(
     if data.dataset in registry.datasets:  # a plug-in's is asked for only when it is to be read
         data = registry.with_layout(data)
     return config.model_copy(update={"data": data})
+
+
+def _precision(run: Run) -> str:
+    """A run that asked for fp32 or fp64 keeps it. Any other takes the precision that suits the device at hand."""
+    trained = run.identity()["train.precision"]
+    was_asked_for = trained == "fp64" or trained == flatten(run.config_tree()).get("train.precision") == "fp32"
+    return trained if was_asked_for else "auto"
 
 
 def note_revisions(run: Run) -> None:
