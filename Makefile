@@ -35,12 +35,12 @@ lint: .venv/.ready-dev
 docs: .venv/.ready
 	$(BIN)/python tools/config_reference.py > docs/config.md
 
+# The most important parts come first, and none that fails stops the others. All that they show is in gpu-check.json.
 # For an environment that is already there: make gpu-check GPU_PYTHON=python
 GPU_PYTHON ?= $(BIN)/python
+GPU_PARTS ?= steps.mcc_224 steps.simsiam_32 scoring cifar10 tests steps waits.first_step.small waits.embed.large
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.ready-dev)
-	$(GPU_PYTHON) -c "from ucl_dist.config.schema import Train; from ucl_dist.engine.ranks import Ranks; Ranks(Train(device='cuda'))"
-	$(GPU_PYTHON) -m pytest -q -m gpu -n 8
-	PYTHONPATH=.:$$PYTHONPATH $(GPU_PYTHON) tools/bench.py --json gpu-check.json --only cifar10 steps $(BENCH)
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(GPU_PYTHON) tools/bench.py --gpu --json gpu-check.json --only $(GPU_PARTS) $(BENCH)
 
 .venv/.ready: pyproject.toml tools/setup.sh
 	bash tools/setup.sh "$(PYTHON)"

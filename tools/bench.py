@@ -1,132 +1,96 @@
-"""Measure ucl-dist against the model's own limit and against the usual pipeline, on the device at hand."""
+"""Measure ucl-dist against the model's own limit and against what a user would write, on the device at hand.
+
+Each part has a process of its own. One that fails is noted, the others still run, and the exit status is then 1.
+"""
 
 import argparse
 import importlib.util
 import json
-import platform
+import os
+import sys
 import tempfile
-from collections.abc import Iterator
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-PARTS = (
-    "steps",
-    "reads",
-    "views",
-    "eviction",
-    "knn",
-    "start",
-    "memory",
-    "tasks",
-    "scale_out",
-    "cifar10",
-    "probe",
-    "paper_step",
-)
-WORKLOAD_NAMES = ("mcc_32", "mcc_128", "mcc_224", "simsiam_32", "simsiam_224", "small")
+if TYPE_CHECKING:
+    from benchmarks.record import Record
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FOLDER", help="photographs (default: generated images)")
     parser.add_argument("--cifar10", type=Path, metavar="FOLDER", help="all of CIFAR-10 (default: generated images)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the measurements and the targets here")
-    parser.add_argument("--only", nargs="+", choices=PARTS, help="default: all that suit the device, but the last two")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOAD_NAMES, default=WORKLOAD_NAMES)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures, errors and versions here")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="in this order, as in: steps waits.build knn")
+    parser.add_argument("--workloads", nargs="+", metavar="NAME", help="of the steps, only these, as in: mcc_32")
+    parser.add_argument("--gpu", action="store_true", help="measure nothing unless a GPU can be used")
+    parser.add_argument("--toy", action="store_true", help="run every part at a size whose figures mean nothing")
     return parser.parse_args()
 
 
-def measure(options: argparse.Namespace, work: Path, results: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields each measurement under its dotted name."""
-    from benchmarks import footprints, stages, steps
-    from benchmarks.many_tasks import thousand_tasks
-    from benchmarks.scale_out import scale_out
-    from benchmarks.timing import GPU
-    from benchmarks.whole_run import seq_cifar10
-    from benchmarks.workloads import WORKLOADS, lay_out_images
+def measure(options: argparse.Namespace, work: Path, record: "Record") -> None:
+    from benchmarks.images import write_images
+    from benchmarks.parts import all_parts, chosen
+    from benchmarks.processes import apart
+    from ucl_dist.config.schema import Train
+    from ucl_dist.engine.devices import check_kernels, uses_gpu
 
-    skipped = {"paper_step", "probe", *(["memory", "start", "tasks"] if GPU else ["cifar10"])}
-    parts = options.only or set(PARTS) - skipped
-    named = {workload.name: workload for workload in WORKLOADS}
-
-    def step_seconds(name: str) -> float | None:
-        measured = results.get("steps", {}).get(name)
-        return measured["crops"] / measured["ours"] if measured and "ours" in measured else None
-
-    lay_out_images(options.data, work)
-    if "cifar10" in parts:
-        yield "cifar10", seq_cifar10(options.cifar10, work)
-    for name in options.workloads if "steps" in parts else ():
-        yield (
-            f"steps.{name}",
-            steps.measure(named[name], work) if GPU else footprints.apart(steps.measure, named[name], work),
-        )
-    for size in (32, 128, 224):
-        config = named[f"mcc_{size}"].config(work)
-        if "views" in parts and size != 128:
-            yield f"views.{size}", stages.viewing(config, work / "files" / str(size))
-        if "reads" in parts and size != 128:
-            yield f"reads.{size}", stages.reading(config)
-    if "eviction" in parts:
-        laps = {"seconds": stages.eviction_seconds(1024), "small_seconds": stages.eviction_seconds(128)}
-        yield "eviction", {**laps, "small_step_seconds": step_seconds("small")}
-    if "knn" in parts:
-        yield "knn", stages.neighbours(config)
-    if "scale_out" in parts:
-        yield "scale_out", scale_out(named["mcc_224"], work, step_seconds("mcc_224") if GPU else None)
-    if "start" in parts:
-        yield "start", footprints.start_up()
-    if "memory" in parts:
-        yield "memory.eviction_gib", footprints.apart(footprints.large_eviction_gib)
-        yield "memory.bank_gib", footprints.apart(footprints.large_bank_gib)
-        yield "memory.fifty_tasks", footprints.apart(footprints.over_fifty_tasks, work)
-    if "probe" in parts:
-        yield "memory.probe_gib", footprints.apart(footprints.large_probe_gib)
-    if "tasks" in parts:
-        yield "tasks", footprints.apart(thousand_tasks, work)
-    if "paper_step" in parts:
-        yield "paper_step", footprints.apart(footprints.paper_step, work)
+    if options.gpu and uses_gpu(Train(device="cuda")):
+        check_kernels()
+    parts = all_parts(work, options.cifar10, {})
+    steps = chosen(parts, [f"steps.{name}" for name in options.workloads] if options.workloads else ["steps"])
+    record.not_run = [name for name in chosen(parts, options.only) if name in steps or not name.startswith("steps.")]
+    record.write()
+    write_images(options.data, work)
+    for name in list(record.not_run):
+        try:
+            figures = apart(all_parts(work, options.cifar10, record.measurements)[name])
+        except Exception:
+            record.errors[name] = traceback.format_exc()
+            print(f"{name} FAILED\n{record.errors[name]}", flush=True)
+        else:
+            record.add(name, figures)
+            print(
+                name, json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}")), flush=True
+            )
+        record.not_run.remove(name)
+        record.write()
 
 
-def main() -> None:
+def main() -> int:
     options = parse()
-    import torch
-
+    if options.toy:
+        os.environ["BENCH_TOY"] = "1"
+    from benchmarks.record import Record
     from benchmarks.targets import targets
-    from benchmarks.timing import GPU
-    from ucl_dist.runtime.console import show_messages
-    from ucl_dist.runtime.processes import cores
+    from ucl_dist.runtime.errors import UserError
 
-    show_messages(False)
-    device = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU"
-    setting = {
-        "device": device,
-        "cores": cores(),
-        "torch": torch.__version__,
-        "images": "real" if options.data else "generated",
-    }
-    print(
-        setting, "" if GPU else "\nOn a CPU the ResNet-18 workloads have smaller batches: `crops` is each one's step."
-    )
-    print("Speeds are crops, images or queries a second.")
-    for library in ("lightly", "kornia", "ffcv"):
+    record = Record(options.json, has_real_images=options.data is not None)
+    print(record.setting, "\nSpeeds are crops, images or queries a second. Waits are seconds.")
+    for library in ("lightly", "kornia", "ffcv", "timm"):
         if not importlib.util.find_spec(library):
             print(f"{library} is not installed, so nothing is compared with it.")
-    results: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as work:
-        for name, value in measure(options, Path(work), results):
-            section, _, key = name.partition(".")
-            results[section] = {**results.get(section, {}), key: value} if key else value
-            print(name, json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.4g}")), flush=True)
-            if options.json:  # after each, so that an interrupted benchmark keeps what it has
-                options.json.write_text(
-                    json.dumps({**setting, "measurements": results, "targets": targets(results)}, indent=1)
-                )
-    for row in targets(results):
+    try:
+        with tempfile.TemporaryDirectory() as work:
+            measure(options, Path(work), record)
+    except UserError as error:
+        record.errors["setting"] = str(error)
+        record.write()
+        print(error, file=sys.stderr)
+        return 2
+
+    for row in targets(record.measurements):
         if row["measured"] is not None:
             verdict = "met" if row["met"] else "MISSED"
             print(f"{row['name']:<48}{row['measured']:>10,.3f}  {row['bound']} {row['target']:<8g}{verdict}")
+    failed = [*record.errors, *record.measurements.get("tests", {}).get("failed", ())]
+    for name in failed:
+        print(f"FAILED: {name}")
+    if options.json:
+        print(f"{options.json} holds the figures, the errors and the versions.")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -9,16 +9,17 @@ from unittest.mock import patch
 import numpy as np
 from PIL import Image
 
+from benchmarks.timing import sized
 from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.workflows.loop import Loop
 from ucl_dist.workflows.training import train
 
 
-def thousand_tasks(work: Path, tasks: int = 1000) -> dict[str, Any]:
+def thousand_tasks(work: Path) -> dict[str, Any]:
     """At `debug` size, where a step is cheapest and saving weighs most. A task is 4 images, and one more is scored."""
     rng = np.random.default_rng(0)
-    for task in range(tasks):
+    for task in range(sized(1000, 4)):
         (work / "many" / str(task)).mkdir(parents=True)
         for i in range(5):
             Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(work / "many" / str(task) / f"{i}.png")

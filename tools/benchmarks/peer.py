@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from torchvision import transforms
 from benchmarks.timing import DEVICE, GPU, seconds
 from ucl_dist.config import Config
 from ucl_dist.config.views import Views
-from ucl_dist.data.sources.folders import images_in
 from ucl_dist.engine.learner import Learner
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.runtime.processes import cores
@@ -48,8 +47,8 @@ def pillow_views(views: Views, size: int) -> transforms.Compose:
 class MultiView(Dataset[Tensor]):
     """Images of 32 px are held `decoded` in any case, as torchvision's CIFAR does."""
 
-    def __init__(self, files: Path, views: Views, size: int, decoded: bool) -> None:
-        self.paths = images_in(files)
+    def __init__(self, files: list[Path], views: Views, size: int, decoded: bool) -> None:
+        self.paths = files
         self.count = views.count
         self.transform = pillow_views(views, size)
         small = Image.open(self.paths[0]).width <= 32
@@ -70,8 +69,8 @@ def loader(dataset: MultiView, chunk: int) -> Iterator[Tensor]:
     return iter(DataLoader(dataset, chunk, sampler=sampler, **options))
 
 
-def peer_speeds(config: Config, files: Path, images: int, steps: int) -> dict[str, float]:
-    """Crops a second with `images` a step: in fp32, and with mixed precision and channels-last."""
+def peers(config: Config, files: list[Path], images: int, steps: int) -> dict[str, Callable[[], float]]:
+    """Each call gives the crops a second of `steps` steps: in fp32, or with mixed precision and channels-last."""
     from lightly.loss import EMPSSLLoss, NegativeCosineSimilarity
 
     multi_crop = config.objective.name != "simsiam"
@@ -82,7 +81,7 @@ def peer_speeds(config: Config, files: Path, images: int, steps: int) -> dict[st
     original = Learner(config, Registry(), classes=2, tasks=1)
     mean, std = (255 * torch.tensor(x, device=DEVICE)[:, None, None] for x in (config.views.mean, config.views.std))
 
-    def speed(mixed: bool) -> float:
+    def peer(mixed: bool) -> Callable[[], float]:
         layout = torch.channels_last if mixed else torch.contiguous_format
         learner: Any = copy.deepcopy(original).to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
         network = nn.Sequential(learner.backbone, learner.objective.projector.layers)
@@ -105,9 +104,14 @@ def peer_speeds(config: Config, files: Path, images: int, steps: int) -> dict[st
             loss.backward()
             optimiser.step()
 
-        seconds(step, 2)
-        return images * count / seconds(step, steps)
+        def speed() -> float:
+            if GPU:
+                step()  # to use up what the workers have queued. On a CPU they are never what a step waits for
+            return images * count / seconds(step, steps)
+
+        step()
+        return speed
 
     # Without the instructions for it, a CPU emulates bf16 many times slower than it does fp32.
     has_bf16 = GPU or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return {"peer_fp32": speed(False), **({"peer_mixed": speed(True)} if has_bf16 else {})}
+    return {"peer_fp32": peer(False), **({"peer_mixed": peer(True)} if has_bf16 else {})}

@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from benchmarks.images import files_of
 from benchmarks.peer import MultiView, loader
-from benchmarks.timing import DEVICE, GPU, ROUNDS, middle, race, seconds
-from ucl_dist.config import Config
+from benchmarks.timing import DEVICE, GPU, in_turns, race, seconds, sized
+from benchmarks.workloads import WORKLOADS
+from ucl_dist.config.schema import Train
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.sources.decode import Reading, decode
 from ucl_dist.data.sources.folders import images_in
@@ -28,8 +30,9 @@ from ucl_dist.policies.similarity import most_redundant
 from ucl_dist.runtime.processes import cores
 
 
-def reading(config: Config) -> dict[str, float]:
+def reading(stored: int, work: Path) -> dict[str, float]:
     """Images a second, in random batches of 100 from the first shard, on all cores."""
+    config = WORKLOADS[f"mcc_{stored}"].config(work)
     prepared = prepare(config.data)
     rng = np.random.default_rng(0)
     entry = prepared.manifest.entries[0]
@@ -74,22 +77,23 @@ def reading(config: Config) -> dict[str, float]:
         return {name: total / time for name, time in race(contenders).items()}
 
 
-def viewing(config: Config, files: Path) -> dict[str, float]:
+def viewing(stored: int, work: Path) -> dict[str, float]:
     """Crops a second from decoded images, on all cores or on the GPU."""
     keep_freed_memory(not GPU)  # as a run does
+    config = WORKLOADS[f"mcc_{stored}"].config(work)
+    files = files_of(work, stored)
     views = config.views
     size = config.data.size
     rng = np.random.default_rng(0)
-    arrays = [decode(Path(path).read_bytes(), Reading(512)) for path in images_in(files)][
-        : 200 if GPU or size <= 32 else 10
-    ]
+    count = sized(200 if GPU or size <= 32 else 10, 2)
+    arrays = [decode(path.read_bytes(), Reading(512)) for path in files[:count]]
     images = pixels.pack(arrays, DEVICE)[np.arange(len(arrays)).repeat(views.count)]
     crops = len(images.layout)
     dtype = torch.bfloat16 if GPU else torch.float32
 
-    def ours(compiled: bool) -> float:
+    def ours() -> float:
         def make() -> None:
-            render(images, random_recipes(rng.random((crops, DRAWS)), images, views), views, size, dtype, compiled)
+            render(images, random_recipes(rng.random((crops, DRAWS)), images, views), views, size, dtype)
 
         make()
         return crops / seconds(make, 5)
@@ -97,15 +101,12 @@ def viewing(config: Config, files: Path) -> dict[str, float]:
     def torchvision() -> float:
         # A new loader each time: one that lived on would work ahead, and slow the others down, while they are timed.
         batches = loader(dataset, chunk=2)
-        chunks = 100 if size <= 32 else 8 * cores()
+        chunks = sized(100 if size <= 32 else 8 * cores(), 2)
         seconds(lambda: next(batches), 2 * cores())
         return 2 * views.count / seconds(lambda: next(batches).float(), chunks)
 
     dataset = MultiView(files, views, size, decoded=True)
-    eager, pillow = middle([(ours(False), torchvision()) for _ in range(ROUNDS)])
-    speeds = {"ours": eager, "torchvision": pillow}
-    if GPU:
-        speeds["ours_compiled"] = ours(True)
+    speeds = in_turns({"ours": ours, "torchvision": torchvision})
 
     if importlib.util.find_spec("kornia"):
         import kornia.augmentation as K
@@ -121,21 +122,23 @@ def viewing(config: Config, files: Path) -> dict[str, float]:
         )
         batch = torch.tensor(np.stack(arrays), device=DEVICE).permute(0, 3, 1, 2) / 255
         batch = batch.repeat(views.count if size <= 32 else 1, 1, 1, 1)
-        speeds["kornia"] = len(batch) / race({"kornia": lambda: pipeline(batch)}, rounds=3)["kornia"]
+        speeds["kornia"] = len(batch) / race({"kornia": lambda: pipeline(batch)}, sized(3, 1))["kornia"]
     return speeds
 
 
-def eviction_seconds(width: int) -> float:
-    """To take 100 items from 1,124."""
-    features = F.normalize(torch.randn(1124, width, device=DEVICE))
-    return race({"ours": lambda: most_redundant(features, 100)})["ours"]
+def eviction(small_step_seconds: float | None) -> dict[str, float | None]:
+    """Seconds to take 100 items from 1,124, with the papers' features and with those of `small`."""
+    wide, narrow = (F.normalize(torch.randn(1124, width, device=DEVICE)) for width in (1024, 128))
+    laps = race({"seconds": lambda: most_redundant(wide, 100), "small_seconds": lambda: most_redundant(narrow, 100)})
+    return {**laps, "small_step_seconds": small_step_seconds}
 
 
-def neighbours(config: Config) -> dict[str, float]:
+def neighbours() -> dict[str, float]:
     """Queries a second against a bank of 50,000 x 512, k = 50."""
-    ranks = Ranks(config.train)
-    queries = F.normalize(torch.randn(10_240 if GPU else 1024, 512, device=DEVICE))
-    bank = knn.Bank(F.normalize(torch.randn(50_000, 512, device=DEVICE)), np.arange(50_000))
+    ranks = Ranks(Train())
+    queries = F.normalize(torch.randn(sized(10_240 if GPU else 1024, 16), 512, device=DEVICE))
+    rows = sized(50_000, 500)
+    bank = knn.Bank(F.normalize(torch.randn(rows, 512, device=DEVICE)), np.arange(rows))
     labels = bank.ids % 10
     laps = race(
         {

@@ -2,7 +2,6 @@
 
 import gc
 import importlib.util
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import torch
 
 from benchmarks.footprints import peak_gib
+from benchmarks.images import files_of
 from benchmarks.looping import looping
-from benchmarks.peer import peer_speeds
-from benchmarks.timing import GPU, ROUNDS, middle, seconds
+from benchmarks.peer import peers
+from benchmarks.timing import GPU, TOY, in_turns, seconds
 from benchmarks.workloads import Workload
 from ucl_dist.config import Config
 from ucl_dist.engine.encoding import collector
@@ -25,7 +25,7 @@ from ucl_dist.workflows.planning import speeds
 
 def warm_up(loop: Loop) -> None:
     """Past the first batch, which has nothing to replay, and until the memory is full."""
-    seconds(loop.advance, (12 if GPU else 2) * loop.config.stream.repeats)
+    seconds(loop.advance, (12 if GPU and not TOY else 2) * loop.config.stream.repeats)
 
 
 def _bare_step(loop: Loop) -> Callable[[], None]:
@@ -58,7 +58,17 @@ def _bare_step(loop: Loop) -> Callable[[], None]:
     return bare
 
 
-def _ours_and_limit(config: Config, workload: Workload) -> dict[str, Any]:
+def _peers(config: Config, workload: Workload, work: Path, crops: int) -> dict[str, Callable[[], float]]:
+    if not importlib.util.find_spec("lightly"):
+        return {}
+    images = crops // config.views.count
+    # In fp32 the paper's step at 224 px fits no GPU, so the peer takes half of it.
+    images //= 2 if GPU and crops * config.data.size**2 > 10**8 else 1
+    return peers(config, files_of(work, workload.stored), images, max(min(3, workload.steps), workload.steps // 3))
+
+
+def _in_one_race(config: Config, workload: Workload, work: Path) -> dict[str, Any]:
+    """Ours and the limit. On a CPU the peers take their turns too, for which a GPU has no room."""
     with looping(config) as (loop, lines):
 
         def speed() -> float:
@@ -75,11 +85,14 @@ def _ours_and_limit(config: Config, workload: Workload) -> dict[str, Any]:
         result["workload"] = speeds.workload(experiment(config), loop.ranks.precision)  # for `ucl-dist plan`
         micro_batch = loop.trainer.encoding.micro_batch
         if micro_batch:  # the limit and the peer would not fit
-            return {**result, "ours": statistics.median(speed() for _ in range(ROUNDS)), "micro_batch": micro_batch}
+            return {**result, **in_turns({"ours": speed}), "micro_batch": micro_batch}
         bare = _bare_step(loop)
         bare()
-        ours, limit = middle([(speed(), result["crops"] / seconds(bare, workload.steps)) for _ in range(ROUNDS)])
-    return {**result, "ours": ours, "limit": limit}
+        contenders = {"ours": speed, "limit": lambda: result["crops"] / seconds(bare, workload.steps)}
+        return {
+            **result,
+            **in_turns({**contenders, **({} if GPU else _peers(config, workload, work, result["crops"]))}),
+        }
 
 
 def measure(workload: Workload, work: Path) -> dict[str, Any]:
@@ -87,17 +100,12 @@ def measure(workload: Workload, work: Path) -> dict[str, Any]:
     config = workload.config(work)
     result: dict[str, Any] = {}
     try:
-        result.update(_ours_and_limit(config, workload))
+        result.update(_in_one_race(config, workload, work))
         release()
-        if importlib.util.find_spec("lightly") and "limit" in result:
-            images = result["crops"] // config.views.count
-            # In fp32 the paper's step at 224 px fits no GPU, so the peer takes half of it.
-            images //= 2 if GPU and result["crops"] * config.data.size**2 > 10**8 else 1
-            files = work / "files" / str(workload.stored)
-            result.update(peer_speeds(config, files, images, max(3, workload.steps // 3)))
+        if GPU and "limit" in result:
+            result.update(in_turns(_peers(config, workload, work, result["crops"]), rounds=1))
     except (torch.OutOfMemoryError, DoesNotFitError) as error:
         result["left_out"] = str(error).partition("\n")[0]
-    release()
     return result
 
 

@@ -3,14 +3,22 @@
 from typing import Any
 
 from benchmarks.timing import GPU
+from benchmarks.waits import WAITS
 from benchmarks.workloads import WORKLOADS
 
-RESNETS = [workload.name for workload in WORKLOADS if workload.name != "small"]
+RESNETS = [name for name in WORKLOADS if name != "small"]
 # Name, the measurement or the two whose ratio it is, and the bound.
+WAITING = [
+    (f"{wait}, {size}: usual / our seconds", f"waits.{wait}.{size}.usual / waits.{wait}.{size}.ours", ">= 1")
+    for wait, (_, _, inputs) in WAITS.items()
+    for size in inputs
+]
 CPU_TARGETS = [
+    *WAITING,
     ("views at 32 px / torchvision", "views.32.ours / views.32.torchvision", ">= 10"),
     ("views at 224 px / torchvision", "views.224.ours / views.224.torchvision", ">= 2"),
     *((f"{name} / limit", f"steps.{name}.ours / steps.{name}.limit", ">= 0.95") for name in RESNETS),
+    *((f"{name} / peer in fp32", f"steps.{name}.ours / steps.{name}.peer_fp32", ">= 1") for name in RESNETS),
     ("small / limit", "steps.small.ours / steps.small.limit", ">= 0.85"),
     ("small / peer in fp32", "steps.small.ours / steps.small.peer_fp32", ">= 1.5"),
     ("JPEG reads / ffcv.Loader", "reads.224.ours / reads.224.ffcv_loader", ">= 0.9"),
@@ -34,6 +42,8 @@ GPU_TARGETS = [
     *((f"{name} / peer in fp32", f"steps.{name}.ours / steps.{name}.peer_fp32", ">= 4") for name in RESNETS[:3]),
     ("all of Seq-CIFAR-10, s", "cifar10.seconds", "<= 90"),
     ("Seq-ImageNet-100, crops/s", "steps.mcc_224.ours", ">= 16000"),
+    ("Seq-ImageNet-100: evaluation / run", "scoring.share", "<= 0.1"),
+    *WAITING,
 ]
 
 

@@ -1,14 +1,26 @@
-"""Timing with warm-up and repeats."""
+"""Timing with warm-up and repeats, at the full size or at a toy size."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import torch
 
+T = TypeVar("T")
+
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-ROUNDS = 3 if GPU else 5
+TOY = "BENCH_TOY" in os.environ  # `--toy` sets it, so that each part's own process knows too
+
+
+def sized(full: T, toy: T) -> T:
+    return toy if TOY else full
+
+
+ROUNDS = sized(3 if GPU else 5, 1)
 
 
 def seconds(work: Callable[[], object], times: int = 1) -> float:
@@ -23,14 +35,20 @@ def seconds(work: Callable[[], object], times: int = 1) -> float:
     return (time.perf_counter() - start) / times
 
 
-def middle(laps: list[tuple[float, float]]) -> tuple[float, float]:
-    """The pair with the median ratio. A machine's speed drifts, and less within a round than between rounds."""
-    return sorted(laps, key=lambda pair: pair[0] / pair[1])[len(laps) // 2]
+def in_turns(contenders: dict[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
+    """The first one's median figure, and the others' by their median ratio to it.
+
+    A machine's speed drifts, and less within a round than between rounds.
+    """
+    if not contenders:
+        return {}
+    laps = [[measure() for measure in contenders.values()] for _ in range(rounds)]
+    first = statistics.median(lap[0] for lap in laps)
+    return {name: first * statistics.median(lap[i] / lap[0] for lap in laps) for i, name in enumerate(contenders)}
 
 
-def race(contenders: dict[str, Callable[[], object]], times: int = 1, rounds: int = 5) -> dict[str, float]:
-    """Each one's median seconds. They take turns, so that a noisy moment costs all of them."""
+def race(contenders: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    """Each one's seconds, after a call to warm it up."""
     for work in contenders.values():
         work()
-    laps = [{name: seconds(work, times) for name, work in contenders.items()} for _ in range(rounds)]
-    return {name: statistics.median(lap[name] for lap in laps) for name in contenders}
+    return in_turns({name: partial(seconds, work) for name, work in contenders.items()}, rounds)

@@ -26,11 +26,15 @@ def commit() -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def provenance(device: str, processes: int, loader: str, dataset: str) -> dict[str, Any]:
-    versions = {"ucl-dist": ucl_dist.__version__, "python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"ucl-dist": ucl_dist.__version__, "python": platform.python_version()}
     for name in ("torch", "torchvision", "accelerate", "numpy", "pillow", "ffcv"):
         with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def provenance(device: str, processes: int, loader: str, dataset: str) -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": device,
@@ -39,5 +43,5 @@ def provenance(device: str, processes: int, loader: str, dataset: str) -> dict[s
         "dataset": dataset,  # its folder's name
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "commit": commit(),
-        "versions": versions,
+        "versions": versions(),
     }

@@ -1,0 +1,77 @@
+"""Work in a process of its own, whose crash or memory touches no other measurement."""
+
+import importlib.util
+import io
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import TypeVar
+from unittest.mock import patch
+
+from benchmarks.timing import TOY
+from ucl_dist.runtime.console import show_messages
+
+T = TypeVar("T")
+
+TOOLS = Path(__file__).parent.parent
+# At the toy size imports would be nearly all of the time. So each part is forked from a process that has done them,
+# and runs its commands itself.
+LIBRARIES = ["ucl_dist.api", "ucl_dist.reporting.page", "ucl_dist.data.shards.beton", "timm", "lightly.loss"]
+
+
+def apart(function: Callable[[], T]) -> T:
+    context = multiprocessing.get_context("forkserver" if TOY else "spawn")
+    context.set_forkserver_preload(LIBRARIES if importlib.util.find_spec("ffcv") else LIBRARIES[:2])
+    with ProcessPoolExecutor(1, context, _begin) as pool:
+        return pool.submit(function).result()
+
+
+def _begin() -> None:
+    multiprocessing.set_start_method("fork", force=True)  # as in a process that a user starts
+    show_messages(False)
+
+
+def command_seconds(module: str, *words: object, status: int = 0, until: Path | None = None) -> float:
+    """Of `python -m MODULE WORDS`, to its end or until it has written something to the file `until`."""
+    line = [module, *map(str, words)]
+    start = time.perf_counter()
+    end, ended_with, output = _in_this_process(line) if TOY else _in_a_new_process(line, until)
+    if ended_with != status or (until and not _is_written(until)):
+        raise RuntimeError(f"`python -m {' '.join(line)}` ended with status {ended_with}:\n{output}")
+    return end - start
+
+
+def _in_a_new_process(line: list[str], until: Path | None) -> tuple[float, int, str]:
+    """When it was done, its status and its output."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TOOLS)]))
+    with tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-m", *line]
+        process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "PYTHONPATH": path})
+        while process.poll() is None and not (until and _is_written(until)):
+            time.sleep(0.01)
+        end = time.perf_counter()
+        process.wait()
+        output.seek(0)
+        return end, process.returncode, output.read()
+
+
+def _in_this_process(line: list[str]) -> tuple[float, int, str]:
+    status = 0
+    with patch.object(sys, "argv", line), redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+        try:
+            runpy.run_module(line[0], run_name="__main__")
+        except SystemExit as stop:
+            status = int(stop.code or 0)
+    return time.perf_counter(), status, output.getvalue()
+
+
+def _is_written(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
