@@ -1,19 +1,19 @@
 """Whether this process can use a GPU, how that is set up, and how much memory its device has."""
 
+import gc
 import math
 import os
 import re
 import shutil
 import subprocess
 import warnings
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
 
 from ucl_dist.config.schema import Train
 from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.limits import host_bytes
+from ucl_dist.runtime.sharing import runs_on_gpu, runs_on_host
 
 INSTALL = "pip install --force-reinstall {} --index-url https://download.pytorch.org/whl/{}"
 # PyTorch 2.14 is the last release with a build for CUDA 12, which alone has kernels for Maxwell, Pascal and Volta.
@@ -121,23 +121,38 @@ def choose_algorithms(deterministic: bool) -> None:
     torch.use_deterministic_algorithms(deterministic)
 
 
-def _host_bytes() -> int:
-    """The machine's memory, or less where Slurm or a container sets a limit."""
-    limits = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]
-    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(filter(None, limits))
+def gpu_share(total: int, runs: int) -> int:
+    """What the tensors of each of `runs` runs may take of a GPU's `total` bytes. Each has a context of its own."""
+    return total if runs == 1 else max(0, total // runs - CONTEXT_BYTES)
 
 
 def memory_bytes(device: torch.device) -> int:
-    """What this process's tensors may take."""
+    """What this process's tensors may take, beyond those that it has. A run that shares a GPU is held to its share."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cpu":
-        return int(HOST_SHARE * _host_bytes() / local_ranks)
+        return int(HOST_SHARE * host_bytes() / local_ranks / runs_on_host())
+    if torch.cuda.memory_allocated():
+        gc.collect()  # an earlier run of this process may have left tensors in cycles
+    held = torch.cuda.memory_allocated()  # cuBLAS's workspaces are among them, and stay
     free, total = torch.cuda.mem_get_info()
+    available = free + torch.cuda.memory_reserved() - held
     if torch.are_deterministic_algorithms_enabled():  # what is free varies, and how a step is cut decides its rounding
-        free = total - CONTEXT_BYTES - torch.cuda.memory_reserved()
-    allowed = min(free + torch.cuda.memory_reserved(), total * torch.cuda.get_per_process_memory_fraction())
+        available = total - CONTEXT_BYTES
+    if runs_on_gpu() > 1:
+        _hold_to_share(total, runs_on_gpu())
+    allowed = max(0, min(available, total * torch.cuda.get_per_process_memory_fraction() - held))
     shares_gpu = torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo"
     ranks_on_gpu = math.ceil(local_ranks / torch.cuda.device_count()) if shares_gpu else 1
     return int(allowed / ranks_on_gpu)
+
+
+def _hold_to_share(total: int, runs: int) -> None:
+    """Otherwise one run's cache, or cuDNN's search for kernels, would take the memory that another needs."""
+    share = gpu_share(total, runs)
+    if not share:
+        raise UserError(
+            f"{runs} runs do not fit on a GPU of {total / 2**30:.3g} GiB, since CUDA itself takes about "
+            f"{CONTEXT_BYTES / 2**30:.3g} GiB for each.\n"
+            "Lower --jobs or --runs-per-gpu: `ucl-dist plan` suggests a number."
+        )
+    torch.cuda.set_per_process_memory_fraction(min(share / total, torch.cuda.get_per_process_memory_fraction()))

@@ -1,4 +1,4 @@
-"""Starting ranks on this machine, and ending a rank."""
+"""Starting ranks and other processes on this machine, and ending one."""
 
 import math
 import os
@@ -8,26 +8,23 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any, Self
 
 from ucl_dist.runtime.console import printable, show_messages
 from ucl_dist.runtime.errors import RunError, UserError
+from ucl_dist.runtime.limits import cores
 
 SUPERVISED = "UCL_DIST_SUPERVISED"
 GRACE_SECONDS = 60  # for ranks to finish a step and save, once they have been told to stop
+POLL_SECONDS = 0.05
 
 
 def stopping_signals() -> list[signal.Signals]:
     """Those on which a run saves and ends. Under nohup, a hang-up is none."""
     hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGUSR2, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
-
-
-def cores() -> int:
-    """Those that this process may use, which under Slurm is fewer than the machine has."""
-    return len(os.sched_getaffinity(0))
 
 
 def open_store() -> Any:
@@ -41,6 +38,75 @@ def store_environment(host: str, port: int) -> dict[str, str]:
     return {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
+class Children:
+    """Python processes that get this one's signals, and never outlive it. The signals are noted in `received`."""
+
+    def __init__(self, received: list[int] | None = None) -> None:
+        self.received = [] if received is None else received
+        self._running: list[subprocess.Popen[bytes]] = []
+        self._deadline = math.inf
+
+    def __enter__(self) -> Self:
+        self._earlier = {number: signal.signal(number, self._forward) for number in stopping_signals()}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._kill()
+        self.ended()
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def start(
+        self, module: Sequence[str], variables: Mapping[str, str], output: IO[bytes] | int | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Run `python -m MODULE`, which must do its work in `as_rank`. Both of its streams go to `output`."""
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", *module],
+            env={**os.environ, **variables, SUPERVISED: "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=None if output is None else subprocess.STDOUT,
+            start_new_session=True,  # so that Ctrl-C reaches it once, from here
+        )
+        self._running.append(process)
+        if self.received:  # while it was being started
+            process.send_signal(self.received[-1])
+        return process
+
+    @property
+    def overdue(self) -> bool:
+        """Whether they were told to stop, and have had their time to."""
+        return time.monotonic() > self._deadline
+
+    def ended(self) -> list[subprocess.Popen[bytes]]:
+        """Those that have ended since the last call. A frozen one never acts on a signal, so it is killed in time."""
+        if self.overdue:
+            self._kill()
+        ended = [process for process in self._running if process.poll() is not None]
+        self._running = [process for process in self._running if process not in ended]
+        for process in ended:
+            assert process.stdin
+            process.stdin.close()
+        return ended
+
+    def _forward(self, number: int, _: object) -> None:
+        insisting = number == signal.SIGINT and number in self.received
+        self._deadline = min(self._deadline, time.monotonic() + (1 if insisting else GRACE_SECONDS))
+        self.received.append(number)
+        for process in self._running:
+            process.send_signal(number)
+
+    def _kill(self) -> None:
+        for process in self._running:
+            process.kill()
+            process.wait()
+
+
+def ending(status: int) -> str:
+    """How a process ended, as the rest of a sentence about it."""
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+
+
 def spawn(count: int, arguments: Sequence[str], received: list[int] | None = None) -> int:
     """Run `ucl-dist ARGUMENTS` as `count` ranks. The first to fail ends the rest, and gives the status.
 
@@ -50,59 +116,25 @@ def spawn(count: int, arguments: Sequence[str], received: list[int] | None = Non
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("--procs starts its own processes. Under torchrun, accelerate launch or srun, leave it out.")
     store = open_store()
-    shared = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ, SUPERVISED: "1"}
-    shared.update(store_environment("localhost", store.port), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    shared = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ}
     if sys.platform == "linux":
         shared.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", "ucl_dist", *arguments],
-            env={
-                **shared,
-                "RANK": str(rank),
-                "LOCAL_RANK": str(rank),
-                "PYTHONPATH": os.pathsep.join(sys.path),
-            },
-            stdin=subprocess.PIPE,
-            start_new_session=True,  # so that Ctrl-C reaches a rank once, from here
-        )
-        for rank in range(count)
-    ]
-
-    received = [] if received is None else received
-    deadline = math.inf
-
-    def forward(number: int, _: object) -> None:
-        """A frozen rank never acts on a signal, and the others wait for it. So all are killed in the end."""
-        nonlocal deadline
-        insisting = number == signal.SIGINT and number in received
-        deadline = min(deadline, time.monotonic() + (1 if insisting else GRACE_SECONDS))
-        received.append(number)
-        for rank in ranks:
-            rank.send_signal(number)
-
-    earlier = {number: signal.signal(number, forward) for number in stopping_signals()}
-    try:
+    shared.update(store_environment("localhost", store.port), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    with Children(received) as children:
+        places = [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        ranks = [children.start(["ucl_dist", *arguments], variables) for variables in places]
         while True:
             codes = [rank.poll() for rank in ranks]
             if None not in codes or any(codes):
                 break
-            if time.monotonic() > deadline:
+            if children.overdue:
                 stuck = RunError("The ranks did not stop, and were killed. Repeat the command to resume.")
-                stuck.status = 128 + received[0]
+                stuck.status = 128 + children.received[0]
                 raise stuck
-            time.sleep(0.05)
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+            time.sleep(POLL_SECONDS)
     status = min((code for code in codes if code), default=0)
     if status < 0:
-        raise RunError(
-            f"Rank {codes.index(status)} was killed by {signal.Signals(-status).name}. Repeat the command to resume."
-        )
+        raise RunError(f"Rank {codes.index(status)} {ending(status)}. Repeat the command to resume.")
     return status
 
 
