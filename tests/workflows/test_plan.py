@@ -13,7 +13,7 @@ from ucl_dist.experiments.identity import experiment
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.workflows.assembly import Assembly
-from ucl_dist.workflows.planning import speeds
+from ucl_dist.workflows.planning import evaluations, speeds
 
 
 def plan(capsys, *words):
@@ -46,6 +46,7 @@ def test_the_headline_needs_no_data_and_leaves_no_file(capsys):
     assert (planned["fits"], planned["fewest_gpus"], planned["gpu_hours_estimated"]) == (True, 3, True)
     assert planned["petaflop"] == pytest.approx(14.4e6 * 3 * 2 * 1.814e9 / 1e15, rel=0.02)  # ResNet-18's 1.814 GMAC
     assert planned["runs"][0]["micro_batch"] is None
+    assert planned["runs_per_gpu"] is None  # a run on several GPUs shares none
     assert not list(Path().iterdir())
 
 
@@ -100,12 +101,38 @@ def test_hours_are_an_estimate_until_a_run_on_that_device_backs_them(tiny, capsy
     for other in (["--gpu", "H100"], ["--nodes", 2], ["model.width=4"]):
         assert plan(capsys, *words, *other)["gpu_hours_estimated"]
 
+    record["starts"][0]["runs_on_gpu"] = 2  # so it was slower than it would be alone
+    (run.path / "run.json").write_text(json.dumps(record))
+    assert plan(capsys, *words)["gpu_hours_estimated"]
+
+
+def test_the_images_that_evaluation_encodes_are_those_of_the_run(tiny):
+    run = tiny.train("eval.every_steps=4")
+    config = tiny.config("eval.every_steps=4")
+    dry_run = DryRun(config, Registry(), of_data(config.data).manifest, "cpu", "fp32")
+    results = run.results()
+    encoded = len(results["evaluations"]) * (results["images"]["bank"] + results["images"]["test"])
+    # One that is due at a task's end is counted twice.
+    assert encoded <= evaluations.images_encoded(dry_run, results["steps"]) <= encoded * 8 / 7
+
+
+def test_a_gpu_that_waits_for_its_host_is_given_more_runs_while_it_has_room_and_cores(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(speeds, "host_seconds", lambda _: 1.0)
+    words = [*tiny.arguments("train.device=auto"), "--seeds", 0, 1, 2, 3]
+    alone = plan(capsys, *words, "--cpus-per-task", 6)
+    assert alone["gpu_hours"] - alone["evaluation_hours"] == pytest.approx(4 * 18 / 3600)
+    assert alone["runs_per_gpu"] == 6
+    packed = plan(capsys, *words, "--runs-per-gpu", 4, "--gpu-memory", 3.9)
+    assert packed["gpu_hours"] == pytest.approx(alone["gpu_hours"] / 4)
+    assert (packed["runs_per_gpu"], packed["fits"]) == (3, False)  # each run's context takes 1 GiB
+
 
 def test_a_benchmark_backs_them_too(tiny, capsys):
     step = {"workload": speeds.workload(experiment(tiny.config()), "bf16"), "ours": 2.0}
     Path("gpu-check.json").write_text(json.dumps({"device": "NVIDIA A40", "measurements": {"steps": {"a": step}}}))
     planned = plan(capsys, *tiny.arguments("train.device=auto"))
-    assert planned["gpu_hours"] == 656 / 2 / 3600
+    assert planned["evaluation_hours"] > 0  # which a benchmark does not time
+    assert planned["gpu_hours"] == pytest.approx(656 / 2 / 3600 + planned["evaluation_hours"], rel=1e-9)
     assert planned["runs"][0]["measured_by"] == "gpu-check.json, on NVIDIA A40"
 
 

@@ -1,6 +1,7 @@
 """Plans as text and as JSON."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -18,6 +19,10 @@ def totals(plans: Sequence[Plan], hardware: Hardware) -> dict[str, Any]:
         return None if None in values else combine(values)
 
     gpu_hours = over_runs(sum, "gpu_hours")
+    busy_hours = over_runs(sum, "busy_hours")
+    most = over_runs(min, "most_runs_per_gpu")
+    # Enough runs that one has work for the GPU while the others' hosts prepare theirs, and a core for each.
+    enough = most and busy_hours and math.ceil(over_runs(sum, "hours_alone") / busy_hours)
     return {
         "steps": over_runs(sum, "steps"),
         "crops": over_runs(sum, "crops"),
@@ -28,6 +33,11 @@ def totals(plans: Sequence[Plan], hardware: Hardware) -> dict[str, Any]:
         "shard_gib": sum({plan.shards: plan.shard_gib for plan in plans}.values()),
         "gpu_hours": gpu_hours,
         "gpu_hours_estimated": None if gpu_hours is None else not all(plan.measured_by for plan in plans),
+        "evaluation_hours": over_runs(sum, "evaluation_hours"),
+        "busy_hours": busy_hours,
+        "host_gib": over_runs(max, "host_gib"),
+        "runs_per_gpu": min(enough, most, hardware.cores) if enough else None,
+        "most_runs_per_gpu": most,
         "processes": hardware.processes,
         "gpu_memory_gib": hardware.gib,
     }
@@ -51,6 +61,8 @@ def short_form(plans: Sequence[Plan], hardware: Hardware) -> str:
 def as_text(plans: Sequence[Plan], hardware: Hardware) -> str:
     total = totals(plans, hardware)
     devices = f"{hardware.name or 'GPU'} of {hardware.gib:.3g} GiB" if hardware.has_gpus else "CPU process"
+    if hardware.runs_per_gpu > 1:
+        devices += f", shared by {hardware.runs_per_gpu}"
     subject = plans[0].name if len(plans) == 1 else f"{len(plans)} runs, each"
     rows = {"Steps": f"{total['steps']:,}", "Crops": f"{total['crops']:,}"}
     if total["peak_gib"] is not None:
@@ -58,9 +70,18 @@ def as_text(plans: Sequence[Plan], hardware: Hardware) -> str:
         rows["Peak memory"] = _memory(max(plans, key=lambda plan: plan.peak_gib or 0))
     if total["fits"] is not None:
         rows["Without recomputation"] = f"{total['fewest_gpus']} or more GPUs" if total["fewest_gpus"] else "never"
+    if total["host_gib"] is not None:
+        rows["Host memory"] = f"{_figure(total['host_gib'])} GiB a process"
     rows["Shards"] = f"{_figure(total['shard_gib'])} GiB" if total["shard_gib"] else "none, without FFCV"
     if total["gpu_hours"] is not None:
         rows["GPU hours"] = f"{_figure(total['gpu_hours'])} ({_basis(plans)})"
+        rows["Evaluation"] = f"{total['evaluation_hours'] / total['gpu_hours']:.0%} of that time"
+        if not any(plan.measured_by for plan in plans):
+            rows["Waiting for the host"] = f"{1 - total['busy_hours'] / total['gpu_hours']:.0%} of that time"
+    if total["runs_per_gpu"]:
+        rows["Runs per GPU"] = (
+            f"{total['runs_per_gpu']} in a sweep; its memory has room for {total['most_runs_per_gpu']}"
+        )
 
     lines = [*_table(plans), ""] if len(plans) > 1 else []
     lines += [f"{subject} on {hardware.processes} x {devices}"]

@@ -12,12 +12,16 @@ from ucl_dist.experiments.runs import RUNS, Run, find_runs
 from ucl_dist.experiments.sweeps import Planned
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, read_text
+from ucl_dist.workflows.planning.evaluations import ImageCost
 
 BENCHMARK = Path("gpu-check.json")
 # What an H100 is assumed to sustain in mixed precision: about a third and three quarters of its rated peaks.
 FLOPS = 3e14
 BYTES_A_SECOND = 2.5e12
-LAUNCH_SECONDS = 12e-6  # of the host, for each operator
+# The host's times were measured with PyTorch's CUDA code and no GPU, and so leave out the driver's.
+OPERATOR_SECONDS = 24e-6  # with the Python around it, and the one and a half kernels that it launches
+IMAGE_SECONDS = 1.4e-4  # to hand a GPU an image to evaluate, unless the dataset stays there
+DECODE_SECONDS = 1e-3  # of a core, for such an image
 SLOWER = {"fp32": 2, "fp64": 10}
 # The keys that decide the work for each crop, and sections of them.
 WORKLOAD = (
@@ -42,6 +46,7 @@ class Speed:
     processes: int
     crops_a_second: float
     source: str
+    with_evaluation: bool  # a run's time has its evaluations in it, and a benchmark's has none
 
 
 def workload(identity: Identity, precision: str) -> str:
@@ -50,10 +55,20 @@ def workload(identity: Identity, precision: str) -> str:
     return digest([keys, precision])[:16]
 
 
-def estimated_seconds(cost: StepCost, precision: str) -> float:
-    """Of one step on H100s. The device's work and the host's launches overlap, and the network is left out."""
-    device = SLOWER.get(precision, 1) * cost.flops / FLOPS + cost.traffic / BYTES_A_SECOND
-    return max(device, cost.operators * LAUNCH_SECONDS)
+def device_seconds(cost: StepCost | ImageCost, precision: str) -> float:
+    """An H100's time for that work. The network between GPUs is left out."""
+    return SLOWER.get(precision, 1) * cost.flops / FLOPS + cost.traffic / BYTES_A_SECOND
+
+
+def host_seconds(cost: StepCost) -> float:
+    """The host's time for one step, which overlaps the device's."""
+    return cost.operators * OPERATOR_SECONDS
+
+
+def host_seconds_to_evaluate(cost: ImageCost, stays_on_gpu: bool, cores: float) -> float:
+    """The host's time for one image. Other threads decode, while the main one launches."""
+    launching = cost.operators * OPERATOR_SECONDS
+    return launching if stays_on_gpu else max(launching + IMAGE_SECONDS, DECODE_SECONDS / cores)
 
 
 def known(sweep: Sequence[Planned], benchmark: Path | None = None) -> list[Speed]:
@@ -73,16 +88,17 @@ def _of_run(run: Run) -> list[Speed]:
     results = run.results()
     record = run.record()
     (device, processes), *others = {(start["device"], start["processes"]) for start in record["starts"]}
-    if others or not results["seconds"] or not results["crops"]:
+    shared_its_gpu = any(start.get("runs_on_gpu", 1) > 1 for start in record["starts"])
+    if others or shared_its_gpu or not results["seconds"] or not results["crops"]:
         return []
     speed = results["crops"] / results["seconds"]
-    return [Speed(workload(record["identity"], results["precision"]), device, processes, speed, str(run.path))]
+    return [Speed(workload(record["identity"], results["precision"]), device, processes, speed, str(run.path), True)]
 
 
 def _of_benchmark(path: Path) -> list[Speed]:
     try:
         written = json.loads(read_text(path))
         steps = [step for step in written["measurements"].get("steps", {}).values() if "workload" in step]
-        return [Speed(step["workload"], written["device"], 1, step["ours"], str(path)) for step in steps]
+        return [Speed(step["workload"], written["device"], 1, step["ours"], str(path), False) for step in steps]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not what tools/bench.py writes. Remove it, or name another.") from error
