@@ -32,6 +32,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 JobRequeue=0
+MaxArraySize=2
 GresTypes=gpu
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides

@@ -8,6 +8,7 @@ import pytest
 
 from ucl_dist.cli import main
 from ucl_dist.cluster.resources import Resources
+from ucl_dist.runtime.storage import write_json, write_text
 
 
 def script(tiny, capsys, *flags):
@@ -83,6 +84,22 @@ def test_a_submission_says_what_it_costs_and_what_its_gpus_need(tiny, capsys):
     assert "needs a driver for CUDA" in said
 
 
+def test_a_gpu_job_asks_for_the_memory_of_its_processes_unless_the_user_has_spoken(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("ucl_dist.workflows.planning.costs.FEW", 0)  # the host's need takes no tracing
+
+    def asked(*flags):
+        return [int(gib) for gib in re.findall(r"--mem=(\d+)G", "".join(script(tiny, capsys, *flags)))]
+
+    [one] = asked()
+    [four] = asked("--gpus-per-node", "4")
+    assert 4 * (one - 1) < four <= 4 * one
+    assert asked("--runs-per-gpu", "4", "--seeds", *"01234567", "--nodes", "1") == [four]
+    for flags in (["--mem", "site"], ["--sbatch", "mem-per-cpu=4G"], ["--gpus-per-node", "0"]):
+        assert asked(*flags) == []
+    monkeypatch.setenv("SBATCH_MEM_PER_GPU", "9G")
+    assert asked() == []
+
+
 def test_a_cpu_build_of_pytorch_is_refused_before_the_queue(tiny, capsys, monkeypatch):
     monkeypatch.setattr("torch.version.cuda", None)
     assert main(["submit", "--dry-run", *tiny.arguments("train.device=auto")]) == 2
@@ -130,6 +147,7 @@ def test_times_are_read_as_slurm_reads_them(time, minutes):
         (["--account", "a\ntouch ran"], "account"),
         (["--sbatch", "time=5"], "cannot set time"),
         (["--sbatch", "clusters=a,b"], "Name one cluster"),
+        (["--runs-per-gpu", "2", "--nodes", "2"], "a job has one GPU"),
         (["--sbatch", "x;y"], "long option's name"),
         (["data.root=nowhere"], "no folder"),
         (["optimizer.lr=-1"], "optimizer.lr"),
@@ -147,6 +165,15 @@ def test_another_experiments_folder_is_refused_before_submitting(tiny, capsys):
     tiny.train("train.stop_after=1")
     assert main(["submit", "--dry-run", *tiny.arguments("seed=5")]) == 2
     assert "seed: 0 there, 5 now" in capsys.readouterr().err
+
+
+def test_a_ticket_of_the_last_format_is_still_shown(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # so that there is no queue to ask
+    ticket = {"job_id": "7", "job_name": "x", "folder": "gone", "label": "old run", "experiment": None, "choices": ""}
+    write_json(Path("runs/slurm/tickets/a.json"), {"format": 2, **ticket})
+    write_text(Path("gone/7.outcome"), "1\nIts cause.")
+    assert main(["status"]) == 0
+    assert re.search(r"old run +failed .* Its cause. See gone/7_0_log.out", capsys.readouterr().out)
 
 
 def test_without_slurm_the_local_command_is_named(monkeypatch, capsys):

@@ -111,7 +111,9 @@ def _on(parser: Parser) -> None:
 
 def _cells(parser: Parser) -> None:
     _procs(parser)
-    parser.add_argument("--cell", type=natural, help=argparse.SUPPRESS)  # for the ranks that a sweep starts
+    help_ = "runs of a sweep at a time, which share this machine's GPUs or cores"
+    parser.add_argument("--jobs", type=positive, default=1, metavar="N", help=help_)
+    parser.add_argument("--cell", type=natural, help=argparse.SUPPRESS)  # for the processes that a sweep starts
 
 
 def _train(parser: Parser) -> None:
@@ -177,8 +179,9 @@ def _job(parser: Parser) -> None:
         type=natural,
         help="one process each; 0 for a CPU job with one process a node (default: 1)",
     )
-    add("--cpus-per-task", type=positive, help="for each process (default: 8)")
-    add("--mem", help="for each node, as in 64G")
+    add("--runs-per-gpu", type=positive, default=1, metavar="N", help="runs of a sweep that share a job and its GPU")
+    add("--cpus-per-task", type=positive, help="for each process, or for all the runs that share a GPU (default: 8)")
+    add("--mem", help="for each node, as in 64G; `site` asks for none (default: what a GPU job's runs need)")
     add("--time", help="the limit for one start, in any of Slurm's forms (default: 4:00:00)")
     for name in ("partition", "account", "qos", "constraint"):
         add(f"--{name}")

@@ -26,26 +26,26 @@ def _spawned(options: Namespace) -> int:
 def train(options: Namespace) -> int | None:
     from ucl_dist.experiments.sweeps import expand
 
-    with silently() if options.procs > 1 else nullcontext():  # the first rank will say the same
+    # With --jobs, the sweep's own process speaks for its cells. With only --procs, the first rank speaks.
+    is_said_elsewhere = options.cell is not None if options.jobs > 1 else options.procs > 1
+    with silently() if is_said_elsewhere else nullcontext():
         cells = expand(options.config, options.overrides, options.grid, options.seeds)
-    if len(cells) == 1 and options.procs > 1:
+    if len(cells) > 1:
+        return _run_sweep(cells, options)
+    if options.procs > 1:
         return _spawned(options)
+    from ucl_dist.workflows import training
 
-    if len(cells) == 1:
-        from ucl_dist.workflows import training
-
-        training.train(cells[0].config, own_process=True)
-    else:
-        _run_sweep(cells, options)
+    training.train(cells[0].config, own_process=True)
     return None
 
 
-def tune(options: Namespace) -> None:
+def tune(options: Namespace) -> int | None:
     from ucl_dist.workflows.tuning import winners
 
     with silently() if options.cell is not None else nullcontext():
         cells = winners(_tuning(options), _queued(), record=options.cell is None)
-    _run_sweep(cells, options)
+    return _run_sweep(cells, options)
 
 
 def _queued() -> list[dict[str, Any]]:
@@ -63,14 +63,19 @@ def _tuning(options: Namespace) -> "Tuning":
     return Tuning(*choosing, list(dict.fromkeys(options.seeds)), options.overrides, options.plugin)
 
 
-def _run_sweep(cells: "list[Planned]", options: Namespace) -> None:
+def _run_sweep(cells: "list[Planned]", options: Namespace) -> int | None:
     from ucl_dist.workflows.sweeping import Sweep
 
     sweep = Sweep(cells)
-    if options.cell is None:
-        sweep.run(sweep.train if options.procs == 1 else partial(_spawn_cell, options))
-    else:
+    if options.cell is not None and options.procs > 1:
+        return _spawned(options)
+    if options.cell is not None:
         sweep.train(options.cell)
+    elif options.jobs > 1:
+        sweep.run_side_by_side(options.jobs, options.procs, lambda number: [*options.arguments, "--cell", str(number)])
+    else:
+        sweep.run(sweep.train if options.procs == 1 else partial(_spawn_cell, options))
+    return None
 
 
 def _spawn_cell(options: Namespace, number: int) -> None:
@@ -127,6 +132,7 @@ def submit(options: Namespace) -> int:
     ]
     local += [word for axis in options.grid for word in ("--grid", *axis)]
     local += ["--seeds", *options.seeds] if options.seeds else []
+    local += ["--jobs", str(resources.runs_per_gpu)] if resources.runs_per_gpu > 1 else []
     return submit(sweep, resources, local, options.dry_run, options.wait)
 
 
@@ -135,6 +141,8 @@ def _check_what_goes_together(options: Namespace) -> None:
     work = "--continue" if options.continued else "--eval" if options.runs else "--tune" if options.tuned else None
     if work and (options.config or options.grid or (options.seeds and work != "--tune")):
         raise UserError(f"{work} takes its config from the runs. Leave out -c, --grid and --seeds.")
+    if options.runs_per_gpu > 1 and work in ("--continue", "--eval"):
+        raise UserError(f"--runs-per-gpu packs the runs of a sweep or of --tune, and does not go with {work}.")
     if options.plugin and not work:
         raise UserError("--plugin goes with --continue, --eval or --tune. A new run names its plug-ins in `plugins`.")
     owners = dict.fromkeys(("on", "linear", "cassle", "cassle_lr", "cassle_epochs", "cluster", "task"), "--eval")
@@ -155,6 +163,7 @@ def plan(options: Namespace) -> None:
 
     with redirect_stdout(sys.stderr):  # so that messages stay out of the JSON
         hardware = costs.Hardware.asked_for(resources.nodes, resources.gpus_per_node, options.gpu_memory, options.gpu)
+        hardware = hardware.shared(resources.runs_per_gpu, resources.cpus_per_task, sweep)
         planner = costs.Planner(hardware, speeds.known(sweep, options.benchmark))
         plans = planner.plan(sweep, detailed=True)
     print(showing.as_json(plans, hardware) if options.json else showing.as_text(plans, hardware))

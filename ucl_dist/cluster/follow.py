@@ -55,6 +55,6 @@ def _status(ticket: Ticket, state: str | None) -> int:
         return 0
     status, message = ticket.outcome() or (1, "")
     if status:
-        logs = f"{ticket.folder}/{ticket.job_id}_*_log.out"
+        logs = f"{ticket.folder}/{ticket.name}_*_log.out"
         print(f"Job {ticket.job_id} did not finish ({ticket.label}). {message}\nLogs: {logs}", file=sys.stderr)
     return status

@@ -12,7 +12,7 @@ from typing import Any
 
 import submitit
 
-from ucl_dist.cluster.queue import outcome_file
+from ucl_dist.cluster.queue import outcome_file, read_outcome, work_name
 from ucl_dist.cluster.tasks import meet, slurm_ranks
 from ucl_dist.experiments.finding import check_data
 from ucl_dist.experiments.runs import Run
@@ -27,7 +27,7 @@ IDLE_STARTS = 2  # in a row that save nothing new, before a job stops requeueing
 
 @dataclass
 class Job:
-    """The work of one Slurm job. Submitit pickles it, and calls it in each task."""
+    """The work of one Slurm job, or of one run in a `Pack`. Submitit pickles it, and calls it in each task."""
 
     configs: list[str]  # of one run under each of its scorings. As JSON, so that the pickle holds only text
     folder: str
@@ -35,11 +35,28 @@ class Job:
     idle_starts: int = 0
     continued: tuple[str, list[str], list[str]] | None = None  # in place of configs: a run, overrides and plug-ins
     scored: tuple[str, dict[str, Any]] | None = None  # or a run, and the fields of a request to score it
+    place: int | None = None  # in its pack
     # Whether this start has saved anything. It is set as the work goes, and a requeued job does not inherit it.
     has_advanced: Callable[[], bool] = field(default=bool, init=False)
 
+    @property
+    def name(self) -> str:
+        return work_name(submitit.JobEnvironment().job_id, self.place)
+
+    def outcome(self) -> tuple[int, str] | None:
+        return read_outcome(Path(self.folder), self.name)
+
+    def note(self, status: int, message: str) -> None:
+        """Leave the outcome. The first one stays."""
+        with suppress(OSError), outcome_file(Path(self.folder), self.name).open("x") as file:
+            file.write(f"{status}\n{printable(message)}")
+
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
         """Submitit asks what to requeue. The run has saved itself already, and resumes by being repeated."""
+        return submitit.helpers.DelayedSubmission(self.next_start())
+
+    def next_start(self) -> "Job":
+        """Refuses work that gets nowhere."""
         idle_starts = 0 if self.has_advanced() else self.idle_starts + 1
         if idle_starts >= IDLE_STARTS:
             work = "Building one shard" if self.build else "Starting, or one evaluation,"
@@ -47,7 +64,7 @@ class Job:
                 f"{work} may take longer than the job's time limit: {idle_starts} starts in a row saved nothing new.\n"
                 "Submit it again, with a longer --time unless it was preempted. What was saved before is kept."
             )
-        return submitit.helpers.DelayedSubmission(replace(self, idle_starts=idle_starts))
+        return replace(self, idle_starts=idle_starts)
 
     def __call__(self) -> None:
         os.environ.update(slurm_ranks())
@@ -64,7 +81,7 @@ class Job:
         environment = submitit.JobEnvironment()
         try:
             if environment.global_rank == 0:
-                outcome_file(Path(self.folder), environment.job_id).unlink(missing_ok=True)
+                outcome_file(Path(self.folder), self.name).unlink(missing_ok=True)
             meet(Path(self.folder))
             configs = [checked(json.loads(text)) for text in self.configs]
             if self.build:
@@ -84,10 +101,10 @@ class Job:
             raise
         except Exception as error:
             message = str(error) if isinstance(error, RunError) else repr(error)
-            self._note(environment, getattr(error, "status", 1), f"Rank {environment.global_rank}: {message}")
+            self.note(getattr(error, "status", 1), f"Rank {environment.global_rank}: {message}")
             raise
         if environment.global_rank == 0:
-            self._note(environment, 0, "")
+            self.note(0, "")
 
     def _score(self, path: str, fields: dict[str, Any]) -> None:
         """Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
@@ -111,8 +128,4 @@ class Job:
             advanced = stop.advanced
             self.has_advanced = lambda: advanced
             print(f"Saved at step {stop.steps}; requeueing.", flush=True)
-            signal.raise_signal(signal.SIGUSR2)  # now to Submitit's handler, which requeues and exits
-
-    def _note(self, environment: submitit.JobEnvironment, status: int, message: str) -> None:
-        with suppress(OSError), outcome_file(Path(self.folder), environment.job_id).open("x") as file:
-            file.write(f"{status}\n{printable(message)}")
+            signal.raise_signal(signal.SIGUSR2)  # now to the handler of Submitit, or of a pack, which exits

@@ -1,6 +1,7 @@
-"""Which submitted jobs Slurm still has. Only `squeue` is asked, since many clusters have no `sacct`."""
+"""Which submitted jobs Slurm still has, and how many it takes at once. Many clusters have no `sacct` to ask."""
 
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import asdict, dataclass
@@ -12,8 +13,9 @@ from ucl_dist.runtime.console import not_in_silence
 from ucl_dist.runtime.errors import RunError
 from ucl_dist.runtime.storage import read_json, write_json
 
-FORMAT = 2  # which adds `choices`
+FORMAT = 3  # 2 added `choices`, and 3 `place`
 FOLDER = "slurm"  # inside the folder of runs
+USUAL_ARRAY = 1001
 ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY"),
     *("NODE_FAIL", "BOOT_FAIL", "DEADLINE", "PREEMPTED"),
@@ -22,7 +24,7 @@ ENDED = {
 
 @dataclass(frozen=True)
 class Ticket:
-    """The record of one submitted job."""
+    """The record of one submitted job, or of one of the runs that share a job."""
 
     job_id: str
     job_name: str  # ids are reused, and differ between clusters that share a disk
@@ -31,23 +33,49 @@ class Ticket:
     experiment: dict[str, Any] | None  # None for a job that builds shards
     cluster: str | None = None  # if it is not the login node's own
     choices: str = ""  # its cell's, in a sweep
+    place: int | None = None  # among the runs that share its job
+
+    @property
+    def name(self) -> str:
+        return work_name(self.job_id, self.place)
 
     @property
     def log(self) -> Path:
-        return Path(self.folder) / f"{self.job_id}_0_log.out"
+        return log_file(Path(self.folder), self.name)
 
     def outcome(self) -> tuple[int, str] | None:
-        """The job's exit status and message, if a rank lived to leave them."""
-        path = outcome_file(Path(self.folder), self.job_id)
-        status, newline, message = path.read_text().partition("\n") if path.is_file() else ("", "", "")
-        return (int(status), message) if newline else None
+        return read_outcome(Path(self.folder), self.name)
+
+    def failure_since(self, path: Path) -> str | None:
+        """Its message, if it failed after that file was last written."""
+        status, message = self.outcome() or (0, "")
+        if status and outcome_file(Path(self.folder), self.name).stat().st_mtime >= path.stat().st_mtime:
+            return message
+        return None
 
     def save(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, **asdict(self)})
 
 
-def outcome_file(folder: Path, job_id: str) -> Path:
-    return folder / f"{job_id}.outcome"
+def work_name(job_id: str, place: int | None) -> str:
+    """What the log and the outcome of a job, or of one of the runs that share it, are named after."""
+    return job_id if place is None else f"{job_id}-run{place}"
+
+
+def log_file(folder: Path, name: str) -> Path:
+    """That of rank 0."""
+    return folder / f"{name}_0_log.out"
+
+
+def outcome_file(folder: Path, name: str) -> Path:
+    return folder / f"{name}.outcome"
+
+
+def read_outcome(folder: Path, name: str) -> tuple[int, str] | None:
+    """The exit status and the message, if a process lived to leave them."""
+    path = outcome_file(folder, name)
+    status, newline, message = path.read_text().partition("\n") if path.is_file() else ("", "", "")
+    return (int(status), message) if newline else None
 
 
 def load_ticket(path: Path) -> Ticket:
@@ -72,7 +100,19 @@ class Queue:
         return self._states[ticket.cluster].get((ticket.job_id, ticket.job_name))
 
     def is_active(self, ticket: Ticket) -> bool:
-        return self.state(ticket) not in (None, *ENDED)
+        """A run that shares a job may end before the job does."""
+        return self.state(ticket) not in (None, *ENDED) and (ticket.place is None or ticket.outcome() is None)
+
+
+def largest_array(cluster: str | None) -> int:
+    """The most jobs that the cluster takes in one array. Slurm's default stands in where it cannot be asked."""
+    settings = ""
+    if shutil.which("scontrol"):
+        command = ["scontrol", *([f"--clusters={cluster}"] if cluster else []), "show", "config"]
+        with not_in_silence(lambda: "waiting for scontrol."):
+            settings = subprocess.run(command, capture_output=True, text=True).stdout
+    limits = re.findall(r"\b(?:MaxArraySize *= *|max_array_tasks=)(\d+)", settings)
+    return max(1, min(map(int, limits), default=USUAL_ARRAY))  # 0 forbids arrays, and a single job is none
 
 
 def _states(cluster: str | None) -> dict[tuple[str, str], str]:

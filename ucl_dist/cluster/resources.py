@@ -21,6 +21,7 @@ RESERVED = (
     *("array", "output", "error", "open-mode", "signal", "chdir", "wrap", "wait", "parsable", "no-requeue"),
     *("nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "cpus-per-task", "time"),
 )
+SITES_MEMORY = "site"  # as --mem, it leaves a job's memory to Slurm's default
 
 
 class Resources(Section):
@@ -28,6 +29,7 @@ class Resources(Section):
 
     nodes: Count = 1
     gpus_per_node: Annotated[int, Field(ge=0)] = 1
+    runs_per_gpu: Count = 1
     cpus_per_task: Count = 8
     mem: Line | None = None
     time: Line = "4:00:00"
@@ -78,6 +80,13 @@ class Resources(Section):
             raise UserError(f"Name one cluster, not {named}: a run waits for its shards' job, and resumes, on one.")
         return str(named) if named else None
 
+    @property
+    def leaves_memory_open(self) -> bool:
+        """Whether the user has said nothing of memory, in any of the ways that sbatch takes."""
+        options = self.other_options.keys() & {"mem", "mem_per_cpu", "mem_per_gpu", "exclusive"}
+        variables = [name for name in os.environ if name.startswith(("SBATCH_MEM_PER_", "SBATCH_EXCLUSIVE"))]
+        return not (self.mem or options or variables)
+
     def parameters(self, name: str, build: bool = False) -> dict[str, Any]:
         """For Submitit. The job that builds shards takes one node and no GPU."""
         others = self.other_options
@@ -102,7 +111,7 @@ class Resources(Section):
             "ntasks_per_node": max(1, gpus),
             "gpus_per_node": None if asked_otherwise else per_node or None,
             "cpus_per_task": self.cpus_per_task,
-            "mem": self.mem,
+            "mem": None if self.mem == SITES_MEMORY else self.mem,
             "time": self.minutes,
             "signal_delay_s": min(120, 15 * self.minutes),
             "partition": (build and self.build_partition) or self.partition,
@@ -140,6 +149,8 @@ def read_resources(flags: dict[str, Any], site: Path | None) -> Resources:
     path = Path(named or "~/.config/ucl-dist/slurm.yaml").expanduser()
     tree = parse_tree(read_text(path), str(path)) if named or path.is_file() else {}
     tree = {key.replace("-", "_"): value for key, value in tree.items() if value is not None}
+    if "runs_per_gpu" in tree:
+        raise UserError(f"runs_per_gpu depends on the runs, so {path} cannot set it. Use --runs-per-gpu.")
     for key in tree.keys() - Resources.model_fields.keys():
         raise unknown(f"key in {path}:", key, Resources.model_fields)
     defaults = validated(Resources, tree)
@@ -149,4 +160,8 @@ def read_resources(flags: dict[str, Any], site: Path | None) -> Resources:
             tree[key] = [*getattr(defaults, key), *value] if isinstance(value, list) else value
     resources = validated(Resources, tree)
     resources.parameters("")  # refuses a bad time or option now
+    if resources.runs_per_gpu > 1 and (resources.nodes > 1 or resources.gpus_per_node > 1):
+        raise UserError(
+            "With --runs-per-gpu, a job has one GPU, which its runs share. Set --nodes 1 --gpus-per-node 1."
+        )
     return resources

@@ -73,6 +73,7 @@ def _cells(folders: list[Path]) -> Iterator[tuple[Cell, Run | None]]:
 def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) -> Row:
     state = run.state
     job = next(filter(queue.is_active, tickets), None)
+    failures = [(ticket, text) for ticket in tickets if (text := ticket.failure_since(run.path / "run.json"))]
     notes = []
     if state == "finished":
         notes.append(one_line(run.results()))
@@ -83,12 +84,15 @@ def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) ->
             )
     elif job:
         state = _job_state(job, queue)
-        notes.append(f"job {job.job_id}")
+        notes.append(_job_note(job))
     elif state == "failed":
         notes.append(f"{run.cause()} See {run.error}")
     elif state != "running" and cell and cell.error:
         state = "failed"
         notes.append(_first_line(cell.error))
+    elif state != "running" and failures:
+        state = "failed"
+        notes += [f"{_first_line(text)} See {ticket.log}" for ticket, text in failures[:1]]
     elif state == "unknown":
         notes.append("running or stopped: its filesystem has no locks that cross nodes")
     alarm = (Stage(run).run if run.finished else run).alarm
@@ -106,10 +110,14 @@ def _of_job(ticket: Ticket, queue: Queue) -> Row | None:
     """One that has no run's folder."""
     outcome = ticket.outcome()
     if queue.is_active(ticket):
-        return Row(ticket.label, _job_state(ticket, queue), 0, f"job {ticket.job_id}")
+        return Row(ticket.label, _job_state(ticket, queue), 0, _job_note(ticket))
     if outcome and outcome[0]:
         return Row(ticket.label, "failed", 0, f"{_first_line(outcome[1])} See {ticket.log}")
     return None if ticket.log.exists() else Row(ticket.label, "cancelled", 0, f"job {ticket.job_id} never started")
+
+
+def _job_note(ticket: Ticket) -> str:
+    return f"job {ticket.job_id}" if ticket.place is None else f"job {ticket.job_id}, run {ticket.place}"
 
 
 def _job_state(ticket: Ticket, queue: Queue) -> str:

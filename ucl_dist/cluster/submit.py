@@ -1,6 +1,7 @@
 """Submitting a run or a sweep, with the jobs that build its shards."""
 
 import logging
+import math
 import os
 import re
 import secrets
@@ -9,11 +10,11 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -22,8 +23,9 @@ from submitit.slurm.slurm import _make_sbatch_string
 from ucl_dist.cluster.checks import Checks
 from ucl_dist.cluster.follow import follow
 from ucl_dist.cluster.job import Job
-from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, load_ticket
-from ucl_dist.cluster.resources import RESERVED, Resources
+from ucl_dist.cluster.pack import Pack
+from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, largest_array, load_ticket
+from ucl_dist.cluster.resources import RESERVED, SITES_MEMORY, Resources
 from ucl_dist.cluster.snapshot import copy_package, frozen_config
 from ucl_dist.config import Config
 from ucl_dist.data.shards.build import resolve_loader
@@ -31,20 +33,23 @@ from ucl_dist.data.shards.manifest import shard_folder
 from ucl_dist.engine.devices import requirements
 from ucl_dist.experiments.identity import experiment
 from ucl_dist.experiments.plugins import Plugin
-from ucl_dist.experiments.runs import RUNS, Run
+from ucl_dist.experiments.runs import RUNS, START, Run
 from ucl_dist.experiments.sweeps import Planned
 from ucl_dist.reporting.summary import one_line
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.storage import digest
 from ucl_dist.workflows.continuing import config_to_continue
-from ucl_dist.workflows.planning import speeds
-from ucl_dist.workflows.planning.costs import Hardware, Planner
+from ucl_dist.workflows.planning import room, speeds
+from ucl_dist.workflows.planning.costs import Hardware, Plan, Planner
 from ucl_dist.workflows.planning.showing import short_form
 from ucl_dist.workflows.rescore import Request, runs_to_score
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+MEMORY_MARGIN = 1.5  # over the estimate of a job's need, since Slurm kills a job that takes more than it asked for
 REQUEUES = 10_000  # Submitit's default of 3 would end a long run
 # -P keeps a checkout in the working folder from hiding the snapshot.
 PYTHON = f"{shlex.quote(sys.executable)} -P"
@@ -64,8 +69,9 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
             todo.append(planned)
     if not todo:
         return 0
-    _show_costs(todo, resources, checks)
-    submission = Submission(home, resources, checks)
+    plans = _show_costs(todo, resources, checks)
+    needs = [plan.host_gib for plan in plans if plan.host_gib]
+    submission = Submission(home, resources, checks, max(needs) if len(needs) == len(plans) else None)
     if dry_run:
         print(submission.scripts(todo), end="")
         return 0
@@ -81,7 +87,7 @@ def submit_to_continue(
     home = _home(["ucl-dist", "continue", str(path), *overrides], dry_run)
     run = Run(path.absolute())
     config = config_to_continue(run, overrides, plugins)
-    submission = Submission(home, resources, Checks(resources.gpus_per_node > 0))
+    submission = Submission(home, resources, Checks(resources.gpus_per_node > 0), _host_gib([run]))
     if dry_run:
         print(submission.script(build=False, after=[]), end="")
         return 0
@@ -97,9 +103,9 @@ def submit_to_score(paths: Sequence[Path], request: Request, resources: Resource
     for run in runs:  # so that a mistake is told now
         request.config(run)
         run.encoder_name(request.task)
-    submission = Submission(home, resources, Checks(resources.gpus_per_node > 0))
+    submission = Submission(home, resources, Checks(resources.gpus_per_node > 0), _host_gib(runs))
     if dry_run:
-        print(submission.script(build=False, after=[], jobs=len(runs)), end="")
+        print(submission.script(build=False, after=[], runs=len(runs)), end="")
         return 0
     with locked(home / ".lock"):
         tickets = submission.send_to_score(runs, request)
@@ -117,35 +123,58 @@ def _home(local: Sequence[str], dry_run: bool) -> Path:
     return home
 
 
-def _show_costs(runs: Sequence[Planned], resources: Resources, checks: Checks) -> None:
+def _host_gib(runs: Sequence[Run]) -> float:
+    """For a process that works on one of these stored runs."""
+    encoders = [run.encoder(START) for run in runs]
+    return room.host_need(max((path.stat().st_size for path in encoders if path.is_file()), default=0), None) / 2**30
+
+
+def _pieces(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _show_costs(runs: Sequence[Planned], resources: Resources, checks: Checks) -> list[Plan]:
     """On standard error, which leaves a dry run's output a script."""
     with redirect_stdout(sys.stderr):
         if resources.gpus_per_node:
             log.info("%s", requirements())
         hardware = Hardware.asked_for(resources.nodes, resources.gpus_per_node, look_here=False)
+        hardware = hardware.shared(resources.runs_per_gpu, resources.cpus_per_task, runs)
         plans = Planner(hardware, speeds.known(runs), checks.outline).plan(runs, detailed=False)
         log.info("%s", short_form(plans, hardware))
+        if hardware.runs_per_gpu > hardware.cores:
+            log.warning("%d runs will wait for %d cores. Raise --cpus-per-task.", hardware.runs_per_gpu, hardware.cores)
+    return plans
 
 
 class Submission:
     """The jobs of one command, which share a folder with their logs and their copy of the code."""
 
-    def __init__(self, home: Path, resources: Resources, checks: Checks) -> None:
+    def __init__(self, home: Path, resources: Resources, checks: Checks, host_gib: float | None) -> None:
+        """`host_gib` is the memory that one process of a run on a GPU needs."""
+        self._host_gib = host_gib if resources.leaves_memory_open else None
         self._home = home
         self._resources = resources
         self._checks = checks
         self._token = secrets.token_hex(3)
         self._folder = home / f"{datetime.now():%Y%m%d-%H%M%S}-{self._token}"
 
-    def script(self, build: bool, after: Sequence[str], jobs: int = 1) -> str:
+    def script(self, build: bool, after: Sequence[str], runs: int = 1) -> str:
+        """Those of all the arrays that so many runs take."""
         command = f"{PYTHON} -u -m submitit.core._submit {shlex.quote(str(self._folder))}"
-        count = jobs if jobs > 1 else None
-        return _make_sbatch_string(command, self._folder, map_count=count, **self._parameters(build, after))
+        parameters = self._parameters(build, after, runs)
+        counts = [len(array) if len(array) > 1 else None for array in self._arrays(range(runs))]
+        return "\n".join(_make_sbatch_string(command, self._folder, map_count=count, **parameters) for count in counts)
 
     def scripts(self, runs: Sequence[Planned]) -> str:
         builds = [self.script(build=True, after=[]) for _ in self._builds(runs)]
-        jobs = len({planned.key for planned in runs})
-        return "\n".join([*builds, self.script(False, ["BUILD_JOB"] if builds else [], jobs)])
+        count = len({planned.key for planned in runs})
+        return "\n".join([*builds, self.script(False, ["BUILD_JOB"] if builds else [], count)])
+
+    def _arrays(self, runs: Sequence[T]) -> list[Sequence[Sequence[T]]]:
+        """The runs of each job of each array. Neighbours in a sweep share a job, since they last about as long."""
+        jobs = _pieces(runs, self._resources.runs_per_gpu)
+        return _pieces(jobs, largest_array(self._resources.cluster) if len(jobs) > 1 else 1)
 
     def _queued(self, key: str, queue: Queue) -> Ticket | None:
         path = self._ticket_path(key)
@@ -209,7 +238,8 @@ class Submission:
         jobs = {key: self._job(cells, build=False) for key, cells in new.items()}
         sent = self._sbatch(jobs, build=False, after=[ticket.job_id for ticket in builds])
         cancel = ["scancel", *([f"--clusters={sent[0].cluster}"] if sent[0].cluster else [])]
-        log.info("To watch: ucl-dist status\nTo cancel: %s", shlex.join([*cancel, sent[0].job_id.partition("_")[0]]))
+        arrays = dict.fromkeys(ticket.job_id.partition("_")[0] for ticket in sent)
+        log.info("To watch: ucl-dist status\nTo cancel: %s", shlex.join([*cancel, *arrays]))
         return [*builds, *tickets, *sent]
 
     def _builds(self, runs: Sequence[Planned]) -> dict[str, Planned]:
@@ -221,8 +251,13 @@ class Submission:
     def _ticket_path(self, key: str) -> Path:
         return self._home / "tickets" / f"{key}.json"
 
-    def _parameters(self, build: bool, after: Sequence[str]) -> dict[str, Any]:
-        parameters = self._resources.parameters(f"ucl-{'build' if build else 'dist'}-{self._token}", build)
+    def _parameters(self, build: bool, after: Sequence[str], runs: int) -> dict[str, Any]:
+        resources = self._resources
+        parameters = resources.parameters(f"ucl-{'build' if build else 'dist'}-{self._token}", build)
+        # A CPU job asks for none, and fits its step to what it is given.
+        if self._host_gib and resources.gpus_per_node and not build:
+            processes = resources.gpus_per_node * min(runs, resources.runs_per_gpu)
+            parameters["mem"] = f"{math.ceil(MEMORY_MARGIN * self._host_gib * processes)}G"
         code = shlex.quote(str(self._folder / "code"))
         parameters["setup"] = [
             "export SLURM_EXPORT_ENV=ALL",  # or, after export=NONE, srun would keep these lines from the tasks
@@ -244,26 +279,46 @@ class Submission:
         return Job(configs, str(self._folder), build), of_build if build else of_run
 
     def _sbatch(self, work: dict[str, tuple[Job, dict[str, Any]]], build: bool, after: Sequence[str]) -> list[Ticket]:
+        """Tickets are saved array by array, so a refusal loses none of the jobs that were accepted."""
         resources = self._resources
-        parameters = self._parameters(build, after)
+        parameters = self._parameters(build, after, len(work))
+        size = f"{parameters['nodes']} nodes, {0 if build else resources.gpus_per_node} GPUs each"
+        about_job = {"job_name": parameters["job_name"], "folder": str(self._folder), "cluster": resources.cluster}
+        tickets = []
+        for array in self._arrays(list(work)):
+            jobs = [_packed([work[key][0] for key in keys]) for keys in array]
+            for keys, job_id in zip(array, self._submit_array(jobs, parameters, build), strict=True):
+                for place, key in enumerate(keys):
+                    ticket = Ticket(job_id, place=place if len(keys) > 1 else None, **about_job, **work[key][1])
+                    ticket.save(self._ticket_path(key))
+                    share = f"run {place} of the {len(keys)} that share it" if len(keys) > 1 else size
+                    log.info("Submitted job %s (%s): %s\n  Log: %s", job_id, share, ticket.label, ticket.log)
+                    tickets.append(ticket)
+        return tickets
+
+    def _submit_array(self, jobs: Sequence[Job | Pack], parameters: dict[str, Any], build: bool) -> list[str]:
+        """Returns the jobs' ids. If the site refuses the memory that we chose, that is taken out of `parameters`."""
         executor = submitit.SlurmExecutor(self._folder, max_num_timeout=REQUEUES, python=PYTHON)
         executor.update_parameters(**parameters)
         kept = _inherited(parameters, build)
         try:
             with submitit.helpers.clean_env():
                 os.environ.update(kept)
-                jobs = executor.submit_array([job for job, _ in work.values()])
+                return [job.job_id for job in executor.submit_array(jobs)]
         except (FailedJobError, FailedSubmissionError) as error:
-            raise UserError(f"Slurm refused the job: {str(error).strip()}") from error
+            reason = str(error).strip()
+            if not (self._host_gib and parameters["mem"] and "mem" in reason.lower()):
+                raise UserError(f"Slurm refused the job: {reason}") from error
+        log.warning(
+            "Slurm refused --mem %s, so the job takes the site's default, as with --mem %s: %s",
+            *(parameters["mem"], SITES_MEMORY, reason),
+        )
+        parameters["mem"] = None
+        return self._submit_array(jobs, parameters, build)
 
-        tickets = []
-        size = f"{parameters['nodes']} nodes, {0 if build else resources.gpus_per_node} GPUs each"
-        for (key, (_, about)), job in zip(work.items(), jobs, strict=True):
-            name = parameters["job_name"]
-            tickets.append(Ticket(job.job_id, name, str(self._folder), cluster=resources.cluster, **about))
-            tickets[-1].save(self._ticket_path(key))
-            log.info("Submitted job %s (%s): %s\n  Log: %s", job.job_id, size, about["label"], tickets[-1].log)
-        return tickets
+
+def _packed(jobs: Sequence[Job]) -> Job | Pack:
+    return Pack([replace(job, place=place) for place, job in enumerate(jobs)]) if len(jobs) > 1 else jobs[0]
 
 
 def _inherited(parameters: dict[str, Any], build: bool) -> dict[str, str]:
