@@ -53,7 +53,7 @@ def embed(
 ) -> Path:
     """Write the `features` and `paths` of a folder, a list or packs of images to an .npz."""
     source, target = _files([images, out])
-    return embedding.embed(_run(run).path, source, target, task, overrides, _files(plugins))
+    return embedding.embed(_run(run).path, source, target, task, overrides, _files(plugins), own_process=False)
 
 
 def read_results(run: str | Path) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """`ucl-dist embed`: the features of any number of images, in bounded memory."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +16,9 @@ from ucl_dist.data.sources.decode import Reading, decode
 from ucl_dist.data.sources.folders import EXTENSIONS, files_below, natural
 from ucl_dist.data.sources.items import contents, reading_image
 from ucl_dist.data.sources.rows import holds_rows, read_rows
+from ucl_dist.data.sources.threads import ahead
 from ucl_dist.data.views.pixels import Images, pack, upload
+from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.embedder import AHEAD, central_features
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
@@ -25,8 +26,6 @@ from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.saved import MAY_CHANGE, load_backbone, note_revisions, stored_config, stored_reading
 from ucl_dist.workflows.spool import spooling
-
-T = TypeVar("T")
 
 SORTED = 200_000  # a folder's files are put in order this many at a time
 BATCHES = 8  # that each rank takes in a round
@@ -41,8 +40,12 @@ def embed(
     task: str | int = "last",
     overrides: Sequence[str] = (),
     plugins: Sequence[Path] = (),
+    own_process: bool = True,
 ) -> Path:
-    """The main rank lists the images and writes. All ranks read and encode them, round by round."""
+    """The main rank lists the images and writes. All ranks read and encode them, round by round.
+
+    Only in a process of our own, and never in a user's notebook, is the C library's allocator tuned.
+    """
     if out.suffix != ".npz":
         raise UserError(f"--out {out}: end the name in .npz.")
     if not source.exists():
@@ -52,6 +55,8 @@ def embed(
     name = run.encoder_name(task)
     note_revisions(run)
     ranks = Ranks(config.train)
+    if own_process:
+        keep_freed_memory(True)
     backbone = load_backbone(run, name, plugins)
     place(backbone, ranks.device, ranks.dtype)
     items = _items(source)
@@ -62,7 +67,8 @@ def embed(
         spool = stack.enter_context(spooling(out)) if ranks.is_main else None
         rounds = iter(lambda: ranks.on_main(lambda: list(islice(items, size))), [])
         encoded = []
-        for batch, loading in _ahead((batch, loader.start(batch.items)) for batch in _batches(rounds, config, ranks)):
+        jobs = ((batch, loader.start(batch.items)) for batch in _batches(rounds, config, ranks))
+        for batch, loading in ahead(jobs, AHEAD):
             encoded.append(_encoded(backbone, config, ranks, *loading.result())[: len(batch.items)])
             if batch.ends:
                 rows = ranks.gather(torch.cat(encoded), _counts(batch.ends, ranks)).cpu().numpy()
@@ -105,14 +111,6 @@ def _batches(rounds: Iterator[list[str]], config: Config, ranks: Ranks) -> Itera
         own = round_[sum(counts[: ranks.rank]) :][: counts[ranks.rank]]
         for start in range(0, max(counts), size):
             yield _Batch(own[start : start + size], round_ if start + size >= max(counts) else None)
-
-
-def _ahead(started: Iterator[T]) -> Iterator[T]:
-    """Yields each only when the next few have been started."""
-    waiting = deque(islice(started, AHEAD))
-    while waiting:
-        waiting.extend(islice(started, 1))
-        yield waiting.popleft()
 
 
 class _Loader:

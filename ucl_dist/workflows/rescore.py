@@ -12,6 +12,7 @@ from ucl_dist.config import Config
 from ucl_dist.config.schema import OPERATIONAL
 from ucl_dist.config.text import flatten
 from ucl_dist.engine import checkpoints
+from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.evaluation import cassle_probe
 from ucl_dist.evaluation.metrics import CASSLE, CASSLE_EPOCHS, LINEAR, PROBES, PROTOCOLS, headline, mean, summaries
 from ucl_dist.evaluation.protocols import has_task_networks, score
@@ -68,7 +69,8 @@ def runs_to_score(paths: Sequence[Path], request: Request) -> list[Run]:
 
 
 def rescore_all(paths: Sequence[Path], request: Request) -> None:
-    """It goes on past a run that is refused."""
+    """The command, in a process of its own. It goes on past a run that is refused."""
+    keep_freed_memory(True)
     runs = runs_to_score(paths, request)
     if len(runs) == 1:
         rescore(runs[0], request)

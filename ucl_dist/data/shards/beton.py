@@ -8,7 +8,7 @@ and `label`.
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -23,7 +23,7 @@ try:
         from ffcv.fields import IntField, RGBImageField
         from ffcv.libffcv import imdecode
         from ffcv.reader import Reader
-        from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
+        from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter
 except (ImportError, OSError) as error:
     raise UserError(
         f"FFCV is installed, and does not load: {error}. Reinstall it, or use data.loader=direct."
@@ -32,49 +32,55 @@ except (ImportError, OSError) as error:
 JPEG = 0  # FFCV's code for the mode of an image
 
 
-class _Allocator:
-    """FFCV's own pads the header and the last images to whole pages of 8 MiB. Its loader needs only that no image
-    crosses the end of a page."""
+class Encoded(NamedTuple):
+    """An image as a shard holds it."""
 
-    def __init__(self, file: BinaryIO, start: int, page: int) -> None:
-        self._file = file
-        self._end = start
-        self._page = page
-        self.allocations: list[tuple[int, int, int]] = []  # sample, offset, size
-
-    def set_current_sample(self, sample: int) -> None:
-        self._sample = sample
-
-    def malloc(self, size: int) -> tuple[int, np.ndarray]:
-        left = -self._end % self._page
-        offset = self._end + (left if size > left else 0)
-        self._end = offset + size
-        self._buffer = np.empty(size, np.uint8)
-        self.allocations.append((self._sample, offset, size))
-        return offset, self._buffer
-
-    def write(self) -> None:
-        self._file.seek(self.allocations[-1][1])
-        self._file.write(self._buffer.data)
+    record: np.ndarray  # FFCV's, with the mode and the size, and as yet no offset
+    content: np.ndarray
 
 
-def write_beton(path: Path, images: Iterable[np.ndarray], labels: np.ndarray, max_side: int, quality: int) -> None:
-    fields = {"image": RGBImageField("raw", jpeg_quality=quality), "label": IntField()}
+def encode(image: np.ndarray, quality: int) -> Encoded:
+    """This is most of the work of writing, and many threads may do it for one shard."""
+    field = RGBImageField("jpg" if image.size > 3 * RAW_PIXELS else "raw", jpeg_quality=quality)
+    record = np.zeros(1, field.metadata_type)
+    buffers = []
+
+    def allocate(size: int) -> tuple[int, np.ndarray]:
+        buffers.append(np.empty(size, np.uint8))
+        return 0, buffers[-1]
+
+    field.encode(record, image, allocate)
+    return Encoded(record, *buffers)
+
+
+def write_beton(path: Path, images: Iterable[Encoded], labels: np.ndarray, max_side: int) -> None:
+    """FFCV's own allocator pads the header and the last images to whole pages of 8 MiB.
+
+    Its loader needs only that no image crosses the end of a page, so this pads nothing else.
+    """
     page = max(MIN_PAGE_SIZE, 1 << (6 * max_side**2 - 1).bit_length())  # a JPEG of noise outgrows its pixels
-    writer = DatasetWriter(str(path), fields, page_size=page)
+    writer = DatasetWriter(str(path), {"image": RGBImageField(), "label": IntField()}, page_size=page)
     writer.num_samples = len(labels)
     writer.prepare()
     writer.metadata_sm.unlink()  # no other process attaches, and a killed build then leaves nothing behind
     try:
         metadata = np.zeros(len(labels), writer.metadata_type)
+        metadata["f1"] = labels
+        records = metadata["f0"]
+        allocations = []
+        end = int(writer.data_region_start)
         with path.open("r+b") as file:
-            allocator = _Allocator(file, writer.data_region_start, page)
-            for row, (image, label) in enumerate(zip(images, labels, strict=True)):
-                fields["image"].write_mode = "jpg" if image.size > 3 * RAW_PIXELS else "raw"
-                handle_sample((image, label), row, metadata.dtype.names, metadata, allocator, fields)
-                allocator.write()
+            for row, (record, content) in zip(range(len(labels)), images, strict=True):
+                left = -end % page
+                offset = end + (left if len(content) > left else 0)
+                end = offset + len(content)
+                file.seek(offset)
+                file.write(content.data)
+                records[row : row + 1] = record
+                allocations.append((row, offset, len(content)))
+        records["data_ptr"] = [offset for _, offset, _ in allocations]
         writer.metadata_sm.buf[: metadata.nbytes] = metadata.tobytes()
-        writer.finalize(allocator.allocations)
+        writer.finalize(allocations)
     finally:
         writer.metadata_sm.close()
 

@@ -292,7 +292,10 @@ class ShardStatus:
             ThreadPoolExecutor(workers) as decoders,
             ThreadPoolExecutor(workers) as writers,
         ):
-            scanner = Scanner(self.data, self.folder, decoders, advance, white)
+            # However few the parts are, there is work for every thread.
+            scanner = Scanner(
+                self.data, self.folder, decoders, advance, white, max(4, 2 * workers // max(1, len(todo)))
+            )
             pace = Pace()
             try:
                 jobs = [writers.submit(scanner.scan, part, stamp, write, earlier) for part, stamp, earlier in todo]

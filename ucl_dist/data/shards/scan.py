@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError, Executor
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,15 +18,27 @@ from ucl_dist.data.sources.catalog import UNLABELLED, Part
 from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels
 from ucl_dist.data.sources.items import contents, name_mark, why_unreadable
 from ucl_dist.data.sources.layouts import layout_of
+from ucl_dist.data.sources.threads import ahead
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import aside, digest, file_digest, file_stamp, replacing, writing
 
+T = TypeVar("T")
+
 BATCH = 16  # images that a thread decodes at a time
-AHEAD = 4  # batches of one part that are in memory at a time
 
 
 class UnreadableError(Exception):
     """A part has images that cannot be decoded."""
+
+
+class _Read(NamedTuple):
+    """What is kept of an image once it has been decoded."""
+
+    encoded: Any
+    pixels: int
+    checksum: bytes  # of its file
+    pixel_hash: bytes
+    levels: Levels
 
 
 @dataclass
@@ -37,6 +50,7 @@ class Scanner:
     pool: Executor
     advance: Callable[[int], None]
     white: int
+    batches: int  # of one part that threads work on at a time
     unreadable: dict[str, str] = field(default_factory=dict)  # path: reason
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -77,10 +91,10 @@ class Scanner:
         if isinstance(part.items, np.ndarray) or entry.skipped or runs != [tuple(run) for run in entry.runs]:
             return False
         content = hashlib.sha256(repr(runs).encode())
-        for start in range(0, len(part.items), BATCH * AHEAD):
+        for start in range(0, len(part.items), BATCH * self.batches):
             if self.cancelled.is_set():
                 raise CancelledError
-            paths = part.items[start : start + BATCH * AHEAD]
+            paths = part.items[start : start + BATCH * self.batches]
             try:
                 for checksum in self.pool.map(lambda path: hashlib.sha256(contents(path)).digest(), paths):
                     content.update(checksum)
@@ -100,21 +114,22 @@ class Scanner:
         runs = [(label, len(list(run))) for label, run in groupby(labels.tolist())]
         entry = Entry(part.split, part.task, stamp, "", runs, pixels=0, largest=0, skipped=skipped, white=self.white)
         self.advance(len(skipped))
-        images = self._images(part, rows, entry)
         if write and len(rows):
-            entry.shard = self._write(part, images, labels, entry)
-        for _ in images:
-            pass
+            entry.shard = self._write(part, rows, labels, entry)
+        else:
+            for _ in self._images(part, rows, entry, lambda _: None):
+                pass
         if part.runs[0][0] == UNLABELLED and isinstance(part.items, list):  # a task that a run may go on from
             entry.names = base64.b64encode(b"".join(name_mark(part.items[row]) for row in rows)).decode()
         return entry
 
-    def _write(self, part: Part, images: Iterator[np.ndarray], labels: np.ndarray, entry: Entry) -> Shard:
-        from ucl_dist.data.shards.beton import write_beton
+    def _write(self, part: Part, rows: np.ndarray, labels: np.ndarray, entry: Entry) -> Shard:
+        from ucl_dist.data.shards.beton import encode, write_beton
 
+        images = self._images(part, rows, entry, lambda image: encode(image, self.data.jpeg_quality))
         unnamed = aside(self.folder / part.name)
         with replacing(unnamed) as partial:
-            write_beton(partial, images, labels, self.data.max_side, self.data.jpeg_quality)
+            write_beton(partial, images, labels, self.data.max_side)
         # Named by content, so that a rebuild never changes a file under a run that is reading it.
         content = digest([entry.content, self.data.max_side, self.data.jpeg_quality])
         with writing(unnamed):
@@ -126,49 +141,51 @@ class Scanner:
                 unnamed.replace(path)
         return Shard(path.name, path.stat().st_size, sha256, file_stamp(path))
 
-    def _images(self, part: Part, rows: np.ndarray, entry: Entry) -> Iterator[np.ndarray]:
-        """Yield the decoded images, and complete `entry` on the way."""
+    def _images(self, part: Part, rows: np.ndarray, entry: Entry, encode: Callable[[np.ndarray], T]) -> Iterator[T]:
+        """Yield what the threads `encode` of each image, and complete `entry` on the way."""
+
+        def read_batch(start: int) -> list[_Read | None]:
+            return [self._read(part.items[row], encode) for row in rows[start : start + BATCH]]
+
         content = hashlib.sha256(repr(entry.runs).encode())
         hashes = bytearray()
         failed = False
-        for start in range(0, len(rows), BATCH * AHEAD):
+        for job in ahead((self.pool.submit(read_batch, start) for start in range(0, len(rows), BATCH)), self.batches):
             if self.cancelled.is_set():
                 raise CancelledError
-            ahead = rows[start : start + BATCH * AHEAD]
-            batches = [ahead[i : i + BATCH] for i in range(0, len(ahead), BATCH)]
-            for batch in self.pool.map(lambda batch: [self._read(part.items[row]) for row in batch], batches):
-                for read in batch:
-                    failed = failed or read is None
-                    if read is not None and not failed:
-                        image, checksum, image_hash, levels = read
-                        content.update(checksum)
-                        hashes += image_hash
-                        entry.peak = max(entry.peak, levels.peak)
-                        entry.bright = max(entry.bright, levels.bright)
-                        entry.pixels += image.size // 3
-                        entry.largest = max(entry.largest, image.size // 3)
-                        yield image
-                self.advance(len(batch))
+            for read in job.result():
+                failed = failed or read is None
+                if read is not None and not failed:
+                    content.update(read.checksum)
+                    hashes += read.pixel_hash
+                    entry.peak = max(entry.peak, read.levels.peak)
+                    entry.bright = max(entry.bright, read.levels.bright)
+                    entry.pixels += read.pixels
+                    entry.largest = max(entry.largest, read.pixels)
+                    yield read.encoded
+            self.advance(len(job.result()))
         if failed:
             raise UnreadableError
         entry.content = self._content(content.hexdigest(), entry)
         entry.hashes = base64.b64encode(hashes).decode()
 
-    def _read(self, item: str | np.ndarray) -> tuple[np.ndarray, bytes, bytes, Levels] | None:
-        """The image, a checksum of its file, a hash of its pixels, and its levels."""
+    def _read(self, item: str | np.ndarray, encode: Callable[[np.ndarray], object]) -> _Read | None:
         if isinstance(item, np.ndarray):
-            return item, hashlib.sha256(item.tobytes()).digest(), pixel_hash(item), Levels()
-        try:
-            content = contents(item)
-            image, levels = decode_with_levels(content, reading_of(self.data, self.white))
-        except MemoryError:
-            raise
-        except Exception as error:  # decoders raise errors of many types
-            self.unreadable[item] = why_unreadable(error)
-            return None
-        return image, hashlib.sha256(content).digest(), pixel_hash(image), levels
+            content, image, levels = item.tobytes(), item, Levels()
+        else:
+            try:
+                content = contents(item)
+                image, levels = decode_with_levels(content, reading_of(self.data, self.white))
+            except MemoryError:
+                raise
+            except Exception as error:  # decoders raise errors of many types
+                self.unreadable[item] = why_unreadable(error)
+                return None
+        return _Read(encode(image), image.size // 3, hashlib.sha256(content).digest(), pixel_hash(image), levels)
 
 
 def pixel_hash(image: np.ndarray) -> bytes:
     """The same for the same picture, whatever its file's format and metadata."""
-    return hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest()[:8]
+    hashed = hashlib.sha256(repr(image.shape).encode())
+    hashed.update(np.ascontiguousarray(image).data)
+    return hashed.digest()[:8]

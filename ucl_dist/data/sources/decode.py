@@ -69,7 +69,11 @@ def decode_with_levels(source: bytes | Image.Image, reading: Reading) -> tuple[n
         image = image.transpose(Image.Transpose[TURNS[orientation - 2]])
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB").resize(_within(image.size, reading.max_side), Image.Resampling.BICUBIC)
+    # Pillow would copy an image that needs neither of these.
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if max(image.size) > reading.max_side:
+        image = image.resize(_within(image.size, reading.max_side), Image.Resampling.BICUBIC)
     return np.asarray(image), levels
 
 
