@@ -1,5 +1,6 @@
 """The tests that need a GPU, as a part of the benchmark, so that one file holds all that a GPU has shown."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,10 @@ def gpu_tests(work: Path) -> dict[str, Any]:
     """How many passed, why any were skipped, and the error of each that failed. PYTEST_ADDOPTS can choose tests."""
     report = work / "tests.xml"
     workers = min(MOST_WORKERS, cores())
-    line = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"--numprocesses={workers}", f"--junitxml={report}"]
-    done = subprocess.run(line, cwd=TOOLS.parent, capture_output=True, text=True)
+    options = f"--numprocesses={workers} {os.environ.get('PYTEST_ADDOPTS', '')}"  # the user's come last, and so win
+    line = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"--junitxml={report}"]
+    environment = {**os.environ, "PYTEST_ADDOPTS": options}
+    done = subprocess.run(line, cwd=TOOLS.parent, env=environment, capture_output=True, text=True)
     if done.returncode not in (0, 1) or not report.exists():
         raise RuntimeError(f"pytest ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
     outcomes: dict[str, Any] = {"passed": 0, "skipped": {}, "failed": {}}

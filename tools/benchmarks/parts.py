@@ -35,7 +35,7 @@ def all_parts(work: Path, cifar10: Path | None, measured: dict[str, Any]) -> Par
             f"waits.{wait}.{size}": partial(waits.measure, wait, size, work)
             for wait, (library, _, inputs) in waits.WAITS.items()
             for size in inputs
-            if importlib.util.find_spec(library) and (size == "small" or not TOY)
+            if importlib.util.find_spec(library)
         },
         **{f"views.{size}": partial(stages.viewing, size, work) for size in (32, 224)},
         **{f"reads.{size}": partial(stages.reading, size, work) for size in (32, 224)},

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 from unittest.mock import patch
 
-from benchmarks.timing import TOY
+from benchmarks.timing import GPU, TOY
 from ucl_dist.runtime.console import show_messages
 
 T = TypeVar("T")
@@ -24,14 +24,24 @@ T = TypeVar("T")
 TOOLS = Path(__file__).parent.parent
 # At the toy size imports would be nearly all of the time. So each part is forked from a process that has done them,
 # and runs its commands itself.
-LIBRARIES = ["ucl_dist.api", "ucl_dist.reporting.page", "ucl_dist.data.shards.beton", "timm", "lightly.loss"]
+LIBRARIES = ["ucl_dist.api", "ucl_dist.reporting.page", "timm", "lightly.loss", "sklearn.linear_model"]
+if not GPU and importlib.util.find_spec("ffcv"):  # its import starts CUDA, which a forked process then cannot use
+    LIBRARIES.append("ucl_dist.data.shards.beton")
 
 
 def apart(function: Callable[[], T]) -> T:
     context = multiprocessing.get_context("forkserver" if TOY else "spawn")
-    context.set_forkserver_preload(LIBRARIES if importlib.util.find_spec("ffcv") else LIBRARIES[:2])
+    context.set_forkserver_preload(LIBRARIES)
     with ProcessPoolExecutor(1, context, _begin) as pool:
-        return pool.submit(function).result()
+        return pool.submit(_with_plain_errors, function).result()
+
+
+def _with_plain_errors(function: Callable[[], T]) -> T:
+    """Not every error can be rebuilt in the parent. Its traceback arrives there in any case."""
+    try:
+        return function()
+    except Exception as error:
+        raise RuntimeError(str(error)) from error
 
 
 def _begin() -> None:

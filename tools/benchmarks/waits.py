@@ -19,11 +19,12 @@ from ucl_dist.workflows.training import train
 
 Figures = dict[str, float]
 
-FEW = Dataset(224, *sized((160, 40), (4, 4)), classes=2)
-MANY = Dataset(224, *((16_000, 4_000) if GPU else (1_600, 400)), classes=2)
-TO_BUILD = Dataset(224, 10_000, 2_000, classes=2)
-FEW_TINY = Dataset(32, *sized((400, 100), (50, 20)), classes=10, is_distinct=True)
-MANY_TINY = Dataset(32, 20_000, 5_000, classes=100, is_distinct=True)
+FEW = sized(Dataset(224, 160, 40, classes=2), Dataset(224, 4, 4, classes=2))
+MANY = sized(Dataset(224, *((16_000, 4_000) if GPU else (1_200, 300)), classes=2), FEW)
+TO_BUILD = sized(Dataset(224, 16_000, 4_000, classes=2), FEW)
+FEW_TINY = Dataset(32, *sized((400, 100), (30, 20)), classes=10, is_distinct=True)
+MANY_TINY = sized(Dataset(32, 20_000, 5_000, classes=100, is_distinct=True), FEW_TINY)
+TO_PROBE = sized(Dataset(32, 10_000, 2_500, classes=50, is_distinct=True), FEW_TINY)
 BATCH = sized(128 if GPU else 32, 2)
 
 ours = partial(command_seconds, "ucl_dist")
@@ -118,7 +119,7 @@ WAITS: dict[str, tuple[str, Callable[..., Figures], dict[str, Any]]] = {
     "build": ("ffcv", build, {"small": FEW, "large": TO_BUILD, "tiny_images": MANY_TINY}),
     "eval": ("timm", partial(score, "knn"), {"small": FEW, "large": MANY}),
     "embed": ("timm", embed, {"small": FEW, "large": MANY}),
-    "linear": ("timm", partial(score, "linear"), {"small": FEW_TINY, "large": MANY_TINY}),
+    "linear": ("timm", partial(score, "linear"), {"small": FEW_TINY, "large": TO_PROBE}),
     "plan": ("torch", plan, {"small": ("cifar10_split", 256, 32), "large": ("imagenet100_seq", 4000, 224)}),
     "first_step": ("lightly", first_step, {"small": FEW, "large": MANY}),
 }

@@ -1,11 +1,11 @@
 """The linear probe: logistic regression on standardised features, over a bank that is split across ranks.
 
 It minimises sum_i cross_entropy(W x_i + b, y_i) + |W|^2 / 2, as scikit-learn does with C = 1. That has one minimum, so
-the answer depends neither on the solver's way there nor on the ranks. The bank is never copied.
+the answer depends neither on the solver's way there nor on the ranks. Only a small bank is copied.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ucl_dist.evaluation.lbfgs import minimise
 log = logging.getLogger(__name__)
 
 ROWS = 8192  # of the bank at a time
+KEPT_BYTES = 2**28  # a share up to this size is standardised once, and a larger one again in each step
 TOLERANCE = 1e-5  # for the norm of the mean loss's gradient, in the solver's variables
 ITERATIONS = 3000
 
@@ -53,12 +54,15 @@ class _Problem:
         is_constant = deviation <= 10 * torch.finfo(self._features.dtype).eps * mean.abs()
         self._centre = mean.to(self._features.dtype)
         self._scale = torch.where(is_constant, 0, 1 / deviation).to(self._features.dtype)
+        self._kept: list[Tensor] = []
+        if self._features.nbytes <= KEPT_BYTES:
+            self._kept = list(self._chunks())
 
     def standardised(self, rows: Tensor) -> Tensor:
         return (rows - self._centre).mul_(self._scale)
 
     def correlation(self) -> Tensor:
-        return self._mean(rows.T @ rows for rows in map(self.standardised, self._features.split(ROWS)))
+        return self._mean(rows.T @ rows for rows in self._chunks())
 
     def zeros(self) -> Tensor:
         return self._features.new_zeros(len(self._centre) + 1, len(self.classes), dtype=torch.float64)
@@ -70,8 +74,7 @@ class _Problem:
         rounded = weights.to(self._features.dtype)
         loss = weights.new_zeros(())
         gradient = self.zeros()
-        for features, targets in zip(self._features.split(ROWS), self._targets.split(ROWS), strict=True):
-            rows = self.standardised(features)
+        for rows, targets in zip(self._chunks(), self._targets.split(ROWS), strict=True):
             log_p = torch.addmm(rounded[-1], rows, rounded[:-1]).log_softmax(1)
             loss -= log_p.gather(1, targets[:, None]).double().sum()
             errors = log_p.exp_().scatter_add_(1, targets[:, None], rows.new_full((len(rows), 1), -1))
@@ -80,6 +83,9 @@ class _Problem:
         loss, gradient = (self._ranks.sum_(total) / self.count for total in (loss, gradient))
         gradient[:-1] += self.penalty * weights[:-1]
         return loss + self.penalty / 2 * weights[:-1].square().sum(), gradient
+
+    def _chunks(self) -> Iterable[Tensor]:
+        return self._kept or map(self.standardised, self._features.split(ROWS))
 
     def _mean(self, sums: Iterator[Tensor]) -> Tensor:
         total = next(sums).double()

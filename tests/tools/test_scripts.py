@@ -1,0 +1,53 @@
+"""Each command in tools/ runs."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.images import write_classes
+from tests.tiny import CHECKOUT
+
+TOOLS = CHECKOUT / "tools"
+CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+# The others are run by test_bench.py, test_counts.py and the command line's tests. CI itself begins with setup.sh.
+ELSEWHERE = {"bench.py", "rehearse.py", "build_ffcv.py", "setup.sh"}
+
+
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    def run(script, *words):
+        monkeypatch.syspath_prepend(TOOLS)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, words)])
+        runpy.run_path(str(TOOLS / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_no_command_goes_without_a_test():
+    here = set(re.findall(r'output_of\("(\S+)"', Path(__file__).read_text()))
+    assert {path.name for path in TOOLS.iterdir() if path.is_file()} == here | ELSEWHERE
+
+
+def test_the_config_reference_prints_its_page(output_of):
+    assert re.search(r"^# Config reference\n.*\| `train.precision` ", output_of("config_reference.py"), re.S)
+
+
+def test_the_lowest_releases_are_requirements_that_pip_takes(output_of):
+    pinned = {line.name: str(line.specifier) for line in map(Requirement, output_of("lowest.py").splitlines())}
+    assert "torch" not in pinned
+    assert f'"numpy{pinned["numpy"].replace("==", ">=")}"' in (CHECKOUT / "pyproject.toml").read_text()
+
+
+def test_shares_gives_a_share_for_each_strategy(output_of):
+    root = write_classes(Path("cifar10"), CIFAR10, [("train", 6), ("test", 1)])
+    keys = ["stream.batch=4", "stream.per_task=12", "model.width=2", "model.blocks=1", "data.size=8"]
+    keys += ["model.projector_hidden=16", "model.projector_dim=16", "data.loader=direct", "train.device=cpu"]
+    lines = output_of("shares.py", root, "--steps", 3, "--methods", "simsiam+si", "barlow+lump+atd", "--set", *keys)
+    shares = dict(re.findall(r"(\w+) has \S+% at first, and then (\S+)%", lines))
+    assert shares.keys() == {"si", "atd"}
+    assert all(0 < float(share) <= 100 for share in shares.values())
