@@ -65,7 +65,7 @@ def embed(images: Dataset, work: Path, rounds: int) -> Figures:
     other = partial(usual, "embed", run.encoder(run.encoder_name("last")), folder, images.stored, outs[1])
     laps = in_turns({"ours": own, "usual": other}, rounds)
     first, second = (np.load(out)["features"] for out in outs)
-    return {**laps, "difference": float(np.linalg.norm(first - second) / max(np.linalg.norm(second), 1e-30))}
+    return {**laps, "difference": float(np.linalg.norm(first - second) / (np.linalg.norm(second) + 1e-30))}
 
 
 def plan(step: tuple[str, int, int], work: Path, rounds: int) -> Figures:

@@ -30,7 +30,9 @@ if __name__ == "__main__":
 
     if start == "scored":
         fitted = copy.deepcopy(backbone)
-        torch.optim.swa_utils.update_bn((view for views, _ in islice(loader, 10) for view in views), fitted, DEVICE)
+        with torch.no_grad(), torch.autocast(DEVICE, HALF, enabled=GPU):
+            for views, _ in islice(loader, 10):
+                fitted(torch.cat(views).to(DEVICE))
         train, test = (central_crops(f"{root}/{split}", int(size)) for split in ("train", "test"))
         print(accuracy(knn(features(fitted, train), train.targets, features(fitted, test)), test.targets))
 
