@@ -63,8 +63,18 @@ def test_the_headline_command_runs_on_four_simulated_gpus(cluster, real):
     Path("data").mkdir()
     Path("data/imagenet100").symlink_to(real("imagenet100"))
     # The login node has no GPU. Each job's log then shows the graphs that were compiled.
-    setup = f"export PYTHONPATH={CHECKOUT}/tools/rehearsal/startup TORCH_LOGS=graph_code,graph_breaks"
-    line = ["--nodes", 4, "--config", "imagenet100_seq", "--config", "debug", "train.compile=true"]
+    setup = f"export PYTHONPATH={CHECKOUT}/tools/rehearsal/startup SIM_TRITON=1 TORCH_LOGS=graph_code,graph_breaks"
+    line = [
+        "--nodes",
+        4,
+        "--config",
+        "imagenet100_seq",
+        "--config",
+        "debug",
+        "train.compile=true",
+        "train.graphs=true",
+        "data.max_side=64",
+    ]
     output = cluster.launch(*line, "--setup", setup, "--cpus-per-task", 1, "--wait")
     assert "(4 nodes, 1 GPUs each)" in output
     [run] = find_runs([Path("runs")])
@@ -77,6 +87,8 @@ def test_the_headline_command_runs_on_four_simulated_gpus(cluster, real):
         log = next(Path("runs/slurm").glob(f"*/{submitted(output)[1]}_{rank}_log.out")).read_text()
         assert "ucl_dist.sum_in_turn" in log
         assert "Graph break" not in log
+        assert "CUDA graph of" not in log
+        assert "kernels do not work" not in log
 
 
 def test_a_preempted_job_requeues_with_the_code_that_was_submitted_and_scancel_ends_it(cluster, tiny):

@@ -129,12 +129,17 @@ def collectives_of_a_step(tiny):
     with tiny.trainer("memory.policy=reservoir", "model.bn_views=2") as run:
         run.run(4)
         calls, originals = Counter(), {name: getattr(dist, name) for name in ("all_reduce", "all_gather", "broadcast")}
+        gather = ranks._all_gather
 
         def counted(name):
             return lambda *arguments, **options: (calls.update([name]), originals[name](*arguments, **options))[1]
 
-        with patch.multiple(dist, **{name: counted(name) for name in originals}):
+        with (
+            patch.multiple(dist, **{name: counted(name) for name in originals}),
+            patch.object(ranks, "_all_gather", side_effect=gather) as gathers,
+        ):
             run.run()
+        calls["all_gather"] += gathers.call_count
         layers = [m for m in run.learner.modules() if isinstance(m, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
         return dict(calls), len(layers)
 

@@ -54,7 +54,7 @@ class DryRun:
         self._costs: dict[tuple[int, int | None], StepCost] = {}
 
     @cached_property
-    def _learner(self) -> Learner:
+    def learner(self) -> Learner:
         tasks = len(self.samples.train)
         learner = Learner(self.config, self._parts, len(self.samples.classes), tasks, blank=True)
         for task in range(tasks if self.config.knows_tasks else 0):
@@ -75,10 +75,12 @@ class DryRun:
         return call
 
     def _trainer(self, ranks: int, micro_batch: int | None) -> "_DryTrainer":
-        encoding = Encoding(self.config, ImaginedPixels(), ImaginedRanks(self._precision, ranks), False, micro_batch)
+        encoding = Encoding(
+            self.config, ImaginedPixels(), ImaginedRanks(self._precision, ranks, self._device_type), False, micro_batch
+        )
         largest = max(entry.largest for entry in self._manifest.entries)
         encoding.cropper = ImaginedCropper(self.config, micro_batch, self._device_type, largest)
-        return _DryTrainer(self._learner, encoding, self.samples.labels)
+        return _DryTrainer(self.learner, encoding, self.samples.labels)
 
     def step_cost(self, ranks: int, micro_batch: int | None) -> StepCost:
         """The work of the largest step, and the peak of the costliest."""

@@ -13,7 +13,8 @@ from ucl_dist.engine.learner import Learner
 from ucl_dist.runtime.errors import UserError
 
 USABLE = 0.9  # of a device's memory. Gaps between tensors and the libraries' workspaces take the rest
-USABLE_IN_PARTS = 0.6  # recomputation frees tensors of many sizes, and the gaps between them reach a third of its peak
+SAFE_IN_PARTS = 0.75  # recomputation frees tensors of many sizes, and the gaps between them reach a third of its peak
+USABLE_IN_PARTS = 0.6  # above this, the allocator would often have to wait, and give its memory back
 HOPELESS = 1.15  # of it. An estimate may be out by that much, so a smaller step is given a try
 SMALLER_EXPERIMENT = "lower stream.batch, views.count or data.size, which changes the experiment"
 
@@ -26,6 +27,10 @@ class DoesNotFitError(UserError):
 class Fit:
     micro_batch: int | None
     cost: StepCost
+
+    def is_safe_in(self, memory: int) -> bool:
+        """Whether it leaves the room that gaps between tensors take."""
+        return self.cost.peak <= (SAFE_IN_PARTS if self.micro_batch else USABLE) * memory
 
 
 def fit(dry_run: DryRun, ranks: int, memory: int) -> Fit:

@@ -1,13 +1,16 @@
 """The engine's parts for a dry run: the same code, without a device, other ranks or pixels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ucl_dist.config import Config
 from ucl_dist.config.views import Views
@@ -23,10 +26,20 @@ T = TypeVar("T")
 WORKSPACE_BYTES = 32  # for each pixel of a crop that is being resized: a few RGB copies in fp32
 
 
+class _AsOnAGpu(TorchFunctionMode):
+    """A GPU's autocast takes these layers in fp32, where a CPU's leaves them as they are. That costs memory."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.layer_norm, F.group_norm, F.softmax, Tensor.softmax) and torch.is_autocast_enabled("cpu"):
+            args = args[0].float(), *args[1:]
+        return func(*args, **(kwargs or {}))
+
+
 class ImaginedRanks(Ranks):
     """The first of `size` ranks, which has the most rows. The CPU stands for its device."""
 
-    def __init__(self, precision: str, size: int) -> None:
+    def __init__(self, precision: str, size: int, device_type: str) -> None:
+        self._is_gpu = device_type == "cuda"
         self.rank = 0
         self.size = size
         self.device = torch.device("cpu")
@@ -34,6 +47,11 @@ class ImaginedRanks(Ranks):
         self.compute_dtype = DTYPES[precision]
         self.dtype = torch.promote_types(self.compute_dtype, torch.float32)
         self.accelerator = SimpleNamespace(scaler=None, backward=Tensor.backward, free_memory=lambda: None)
+
+    @contextmanager
+    def autocast(self, enabled: bool = True) -> Iterator[None]:
+        with super().autocast(enabled), _AsOnAGpu() if self._is_gpu else nullcontext():
+            yield
 
     def on_main(self, work: Callable[[], T]) -> T:
         return work()

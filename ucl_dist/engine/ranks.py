@@ -23,8 +23,8 @@ from ucl_dist.engine import devices
 from ucl_dist.engine.graphs.recording import between_graphs
 from ucl_dist.runtime.console import not_in_silence
 from ucl_dist.runtime.errors import RunError, UserError
+from ucl_dist.runtime.limits import cores
 from ucl_dist.runtime.network import choose_interface
-from ucl_dist.runtime.processes import cores
 
 T = TypeVar("T")
 

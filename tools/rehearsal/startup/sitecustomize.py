@@ -13,7 +13,9 @@ if os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ els
     import torch
 
     torch.cuda.device_count = lambda: 1  # it would ask NVML first
-    if os.environ.get("SIM_NULL") != "1":
+    if os.environ.get("SIM_NULL") == "1":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in for cuDNN has no attention, so PyTorch's own runs
+    else:
         from rehearsal import simulated
 
         simulated.install()

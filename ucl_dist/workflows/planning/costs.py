@@ -16,6 +16,8 @@ from ucl_dist.data.views.pixels import resident_bytes
 from ucl_dist.engine import footprint
 from ucl_dist.engine.devices import gpu_share
 from ucl_dist.engine.dry_run import DryRun, NeedsValuesError, StepCost
+from ucl_dist.engine.graphs.choice import repay
+from ucl_dist.engine.ranks import DTYPES
 from ucl_dist.experiments.identity import experiment
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.sweeps import Planned
@@ -77,6 +79,7 @@ class Plan:
     peak_gib: float | None = None
     fits: bool | None = None
     micro_batch: int | None = None
+    graphs: bool | None = None  # its steps are replayed as CUDA graphs
     fewest_gpus: int | None = None  # that need no recomputation
     host_gib: float | None = None  # for each process
     most_runs_per_gpu: int | None = None  # that its memory has room for
@@ -132,7 +135,7 @@ class Planner:
         steps, crops = dry_run.totals()
         shard_gib = outline.shard_bytes / 2**30 if resolve_loader(config.data) == "ffcv" else 0
         plan = Plan("", steps, crops, folder, shard_gib, outline.published)
-        learner = dry_run._learner
+        learner = dry_run.learner
         if gpu:
             weights = sum(parameter.nbytes for parameter in learner.parameters())
             plan = replace(plan, host_gib=room.host_need(weights, outline.manifest) / 2**30)
@@ -149,13 +152,17 @@ class Planner:
         plan = replace(plan, peak_gib=fit.cost.peak / 2**30, micro_batch=fit.micro_batch)
         plan = replace(plan, petaflop=full_steps * hardware.processes * fit.cost.flops / 1e15)
         if memory:
-            plan = replace(plan, fits=fit.cost.peak <= memory, fewest_gpus=footprint.fewest_ranks(dry_run, memory))
+            plan = replace(plan, fits=fit.is_safe_in(memory), fewest_gpus=footprint.fewest_ranks(dry_run, memory))
         if whole and hardware.processes == 1:
             unshared = dry_run.step_cost(1, config.train.micro_batch)
             plan = replace(plan, most_runs_per_gpu=room.runs_that_fit(unshared.peak, whole))
         if gpu:
             image = evaluations.image_cost(learner.encoder, config.data.size, config.eval.batch, precision)
-            plan = self._timed(plan, dry_run, fit.cost, image, precision, resident_bytes(outline.manifest) > 0)
+            crop_bytes = footprint.bytes_per_crop(learner, DTYPES[precision].itemsize)
+            graphs = repay(learner, dry_run.stream, crop_bytes, hardware.processes, memory or USUAL_GIB * 2**30)
+            plan = self._timed(
+                replace(plan, graphs=graphs), dry_run, fit.cost, image, precision, resident_bytes(outline.manifest) > 0
+            )
         return replace(plan, left_out=tuple(sorted(dry_run.failures)))
 
     def _timed(
@@ -164,7 +171,7 @@ class Planner:
         """The slower of the host and the device sets the pace. Times are seconds, summed over the run's GPUs."""
         hardware = self._hardware
         training_busy = hardware.processes * plan.crops / step.crops * speeds.device_seconds(step, precision)
-        training = max(training_busy, hardware.processes * plan.steps * speeds.host_seconds(step))
+        training = max(training_busy, hardware.processes * plan.steps * speeds.host_seconds(step, bool(plan.graphs)))
         images = evaluations.images_encoded(dry_run, plan.steps)
         evaluation_busy = images * speeds.device_seconds(image, precision)
         evaluation = max(evaluation_busy, images * speeds.host_seconds_to_evaluate(image, resident, hardware.cores))

@@ -20,6 +20,7 @@ FLOPS = 3e14
 BYTES_A_SECOND = 2.5e12
 # The host's times were measured with PyTorch's CUDA code and no GPU, and so leave out the driver's.
 OPERATOR_SECONDS = 24e-6  # with the Python around it, and the one and a half kernels that it launches
+SHARE_WITH_GRAPHS = 0.3  # of that time: what is left for plans, views and losses
 IMAGE_SECONDS = 1.4e-4  # to hand a GPU an image to evaluate, unless the dataset stays there
 DECODE_SECONDS = 1e-3  # of a core, for such an image
 SLOWER = {"fp32": 2, "fp64": 10}
@@ -60,9 +61,9 @@ def device_seconds(cost: StepCost | ImageCost, precision: str) -> float:
     return SLOWER.get(precision, 1) * cost.flops / FLOPS + cost.traffic / BYTES_A_SECOND
 
 
-def host_seconds(cost: StepCost) -> float:
+def host_seconds(cost: StepCost, graphs: bool) -> float:
     """The host's time for one step, which overlaps the device's."""
-    return cost.operators * OPERATOR_SECONDS
+    return cost.operators * OPERATOR_SECONDS * (SHARE_WITH_GRAPHS if graphs else 1)
 
 
 def host_seconds_to_evaluate(cost: ImageCost, stays_on_gpu: bool, cores: float) -> float:
