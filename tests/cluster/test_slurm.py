@@ -62,8 +62,9 @@ def test_the_headline_command_runs_on_four_simulated_gpus(cluster, real):
     pytest.importorskip("ffcv")
     Path("data").mkdir()
     Path("data/imagenet100").symlink_to(real("imagenet100"))
-    # The login node has no GPU. Each job's log then shows the graphs that were compiled.
-    setup = f"export PYTHONPATH={CHECKOUT}/tools/rehearsal/startup SIM_TRITON=1 TORCH_LOGS=graph_code,graph_breaks"
+    # The login node has no GPU. Each job's log then shows the graphs that were compiled, and what was imported.
+    setup = f"export PYTHONPATH={CHECKOUT}/tools/rehearsal/startup SIM_TRITON=1"
+    setup += " TORCH_LOGS=graph_code,graph_breaks PYTHONPROFILEIMPORTTIME=1"
     line = [
         "--nodes",
         4,
@@ -88,6 +89,7 @@ def test_the_headline_command_runs_on_four_simulated_gpus(cluster, real):
         assert "ucl_dist.sum_in_turn" in log
         assert "Graph break" not in log
         assert "CUDA graph of" not in log
+        assert "ucl_dist.data.views.kernels" in log
         assert "kernels do not work" not in log
 
 

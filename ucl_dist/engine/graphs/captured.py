@@ -1,7 +1,7 @@
 """One function on tensors of one shape, captured with its backward pass, and checked against the function itself."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,10 +99,8 @@ class Captured:
             if place and gradient is not None:
                 self._to_weights.as_strided(*place).copy_(gradient)
 
-    @contextmanager
-    def _leaves(self) -> Iterator[Sequence[Tensor]]:
-        with self._snapshot.detached() if self._snapshot and self._weights else nullcontext([]) as leaves:
-            yield leaves
+    def _leaves(self) -> AbstractContextManager[Sequence[Tensor]]:
+        return self._snapshot.detached() if self._snapshot and self._weights else nullcontext([])
 
     # Proving it
 

@@ -83,7 +83,7 @@ class Graphs:
         kinds = self._kinds[(name, network, key, dtype, torch.is_grad_enabled(), *tensors)]
         for kind in kinds:
             if kind.snapshot and kind.snapshot.holds():
-                return self._run(kind, function, inputs, lambda: kind.snapshot.buffers)  # noqa: B023
+                return self._run(kind, function, inputs, kind.snapshot.buffers.copy)
         if len(kinds) < MOST_STATES:
             snapshot = Snapshot(network)
             is_opaque = snapshot.is_hooked() or (snapshot.has_unknown_layers() and not self._any_layers)
