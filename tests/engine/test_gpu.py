@@ -14,6 +14,7 @@ from tests.engine.test_invariants import METHODS
 from tests.tiny import PRECISE, assert_same_run, final_state, is_simulated, losses
 from ucl_dist.config.schema import Model, Train
 from ucl_dist.data.views import pixels
+from ucl_dist.engine import batchnorm_kernels
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.models.resnet import ResNet
@@ -95,6 +96,13 @@ def test_compiling_changes_nothing(tiny, keys):
     torch.compiler.reset()
     words = [GPU, *PRECISE, *keys]
     assert_same_run(tiny.train(*words), tiny.train(*words, "train.compile=true", name="compiled"), exact=False)
+
+
+@pytest.mark.parametrize("keys", [(), ("model.bn_views=2",), ("train.micro_batch=12",)], ids=str)
+def test_batch_norm_in_parts_for_32_bit_kernels_changes_nothing(tiny, keys):
+    words = [*PRECISE, *keys, "stream.epochs=1", "stream.per_task=5"]
+    with patch.object(batchnorm_kernels, "MOST_VALUES", 3000):  # five crops of the stem's output
+        assert_same_run(tiny.train(*words), tiny.train(*words, GPU, name="parts"), exact=False)
 
 
 def test_the_last_crops_of_a_huge_step_fare_as_the_first():

@@ -19,6 +19,7 @@ from tests.images import write_classes
 from tests.tiny import rehearsed
 from tests.workflows.test_plan import plan
 from ucl_dist.config.schema import Train
+from ucl_dist.engine.graphs.captured import Captured
 from ucl_dist.engine.ranks import Ranks
 
 VIEWS = {"_resize_down", "_resize_across", "_colour", "_blur_across", "_blur_down"}
@@ -131,6 +132,22 @@ def test_a_growing_replay_starts_no_search_for_cudnns_kernels(cifar):
                 loop.advance()
             launches |= {one.times for one in calls if one.name == "cudnnBackendExecute"}
     assert len(launches) == 1
+
+
+@on_null_device
+def test_dropping_a_graph_frees_nothing_that_another_uses():
+    def outside_the_graphs():
+        segments = torch.cuda.memory_snapshot()
+        return sum(one["allocated_size"] for one in segments if one["segment_pool_id"] == (0, 0))
+
+    x = torch.ones(64, 64, device="cuda")
+    graphs = [Captured(lambda x: x @ x, [x], [], None) for _ in range(2)]
+    for graph in graphs:
+        assert graph.rehearse([x])
+        graph.capture()
+    before = outside_the_graphs()
+    del graph, graphs[1]
+    assert before - outside_the_graphs() == x.nbytes  # its own copy of the input, and no workspace of cuBLAS's
 
 
 @pytest.mark.gpu

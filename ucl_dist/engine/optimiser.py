@@ -47,7 +47,7 @@ class Optimiser:
             alike.setdefault((self._pace(name), self._decay(parameter)), []).append(parameter)
         groups = [{"params": params, "pace": pace, "weight_decay": decay} for (pace, decay), params in alike.items()]
         self.inner: torch.optim.Optimizer = (
-            torch.optim.AdamW(groups, spec.lr, (spec.momentum, 0.999), fused=True, capturable=self._rate is not None)
+            torch.optim.AdamW(groups, spec.lr, (spec.momentum, 0.999), fused=True)
             if spec.name == "adamw"
             else torch.optim.SGD(groups, spec.lr, spec.momentum, fused=True)
         )
@@ -112,6 +112,7 @@ class Optimiser:
         for group in self.inner.param_groups:
             rate = lr * group["pace"]
             group["lr"] = rate.float() if isinstance(rate, Tensor) else rate  # the fused kernels read it as that
+            group["capturable"] = isinstance(rate, Tensor) and torch.cuda.is_current_stream_capturing()
             if self._spec.name == "lars":
                 self._clip([weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], rate)
         with self._limiting_relative_steps():

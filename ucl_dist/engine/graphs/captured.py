@@ -75,7 +75,6 @@ class Captured:
             return torch.equal(before, _random_state())
 
     def capture(self) -> None:
-        torch.cuda.empty_cache()  # a capture cannot take back what the allocator holds
         with side_stream(), self._leaves() as leaves:
             with self._forward.capturing():
                 output = self._function(*self._inputs)

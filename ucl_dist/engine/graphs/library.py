@@ -126,7 +126,7 @@ class Graphs:
         if self._any(kind, is_full) or self._any(kind, not captured.rehearse(inputs)):
             kind.stays_eager = True
             return
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # a capture cannot take back what the allocator holds
         before = torch.cuda.memory_reserved()
         problem = None
         try:

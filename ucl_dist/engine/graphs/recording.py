@@ -81,6 +81,8 @@ def side_stream() -> Iterator[None]:
             yield
     finally:
         torch.cuda.synchronize()
+        # Each capture must take cuBLAS's workspace from its own pool. PyTorch frees a shared one with any graph.
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @cache
