@@ -3,6 +3,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 
 from tests.tiny import PRECISE, assert_same_run
 from ucl_dist.engine import compiling
@@ -102,6 +104,17 @@ def test_without_a_c_compiler_the_cause_is_named(tiny):
     missing = torch._inductor.config.patch({"cpp.cxx": ("/no/such/compiler",)})
     with missing, pytest.raises(UserError, match=r"cannot compile here: .*C\+\+ compiler"):
         tiny.train("train.compile=true")
+
+
+def test_a_backward_pass_that_does_not_compile_falls_back_too():
+    def broken(*_):
+        raise RuntimeError("No kernel for this.")
+
+    layer = torch.nn.Linear(3, 1)
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=broken)
+    with torch.compiler.set_stance(force_backend=backend):
+        compiling.CompiledBackbone(torch.nn.Sequential(layer), may_fall_back=True)(torch.ones(2, 3)).sum().backward()
+    assert layer.weight.grad.tolist() == [[2, 2, 2]]
 
 
 def test_one_node_that_cannot_compile_makes_all_ranks_eager(messages):

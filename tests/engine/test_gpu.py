@@ -17,7 +17,9 @@ from ucl_dist.data.views import pixels
 from ucl_dist.engine import batchnorm_kernels
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks
+from ucl_dist.engine.readback import Readback
 from ucl_dist.models.resnet import ResNet
+from ucl_dist.policies import similarity
 from ucl_dist.runtime.errors import UserError
 
 pytestmark = pytest.mark.gpu
@@ -77,10 +79,10 @@ def test_pixels_from_the_host_are_those_that_stay_on_the_device(tiny):
         assert_same_run(resident, tiny.train(GPU, *PRECISE, name="streamed"), exact=False)
 
 
-@pytest.mark.parametrize(("method", "expected"), [(("mcc", "memory.capacity=8"), 1), (("folder_split", "lump"), 0)])
-def test_the_host_waits_for_the_device_only_to_evict(tiny, method, expected):
+@pytest.mark.parametrize("method", [("mcc", "memory.capacity=8"), ("folder_split", "lump")], ids=" ".join)
+def test_the_host_never_waits_for_the_device_to_run_dry(tiny, method):
     with tiny.trainer(*method, GPU) as run, warnings.catch_warnings(record=True) as caught:
-        run.run(7 if expected else 3)
+        run.run(7 if "mcc" in method else 3)
         warnings.simplefilter("always")
         caught.clear()
         torch.cuda.set_sync_debug_mode("warn")
@@ -88,7 +90,20 @@ def test_the_host_waits_for_the_device_only_to_evict(tiny, method, expected):
             run.run(2)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert len([one for one in caught if "called a synchronizing" in str(one.message)]) == expected
+    assert not [one for one in caught if "called a synchronizing" in str(one.message)]
+
+
+def test_the_device_has_the_backward_pass_to_do_while_the_host_evicts(tiny):
+    order = []
+    with (
+        tiny.trainer("mcc", "memory.capacity=8", GPU) as run,
+        patch.object(similarity, "Readback", lambda tensor: (order.append("search"), Readback(tensor))[1]),
+    ):
+        run.run(7)
+        order.clear()
+        run.learner.backbone.conv1.weight.register_hook(lambda _: order.append("backward"))
+        run.run()
+    assert (order, len(run.memory)) == (["search", "backward"], 8)
 
 
 @pytest.mark.parametrize("keys", [(), ("model.bn_views=2", "train.micro_batch=20")], ids=str)
