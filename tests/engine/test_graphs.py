@@ -1,13 +1,16 @@
 """On the simulated GPU a graph is a recording of operators and addresses. Like a real one, it knows no Python."""
 
+import gc
 import logging
 import re
+import weakref
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.engine.test_invariants import METHODS
 from tests.tiny import PRECISE, assert_same_run, is_simulated, losses
@@ -87,6 +90,7 @@ def test_three_ranks_replay_graphs_between_their_collectives(tiny, pool, method)
 PLUGIN = """
 import os, torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 class Faulty(nn.Module):
     def __init__(self, spec):
@@ -122,7 +126,6 @@ def test_a_graph_that_fails_is_named_and_nothing_is_lost(tiny, fault):
     assert re.findall(r"graph of (.*)\n", said)[0].startswith(f"a backbone {message}")
     assert (said.count("CUDA graph"), replays > 0) == (1, True)  # the head and the update keep theirs
     assert_same_run(run, without(tiny, words), exact=False)
-    assert torch.rand(2, device="cuda").isfinite().all()  # a spoilt capture has not kept the generator
 
 
 @pytest.mark.xdist_group("pool")
@@ -184,7 +187,20 @@ def results_that_are_kept(head, run, x):
     return kept
 
 
-@pytest.mark.parametrize("use", [two_calls, two_backward_passes, a_penalty_on_the_gradient, results_that_are_kept])
+def checkpoints(head, run, x):
+    losses = (checkpoint(run, x * scale, use_reentrant=False).cos().sum() for scale in range(1, 7))
+    return [gradient for loss in losses for gradient in torch.autograd.grad(loss, head.parameters())]
+
+
+def a_hook_on_a_weight(head, run, x):
+    with head.layers[0].weight.register_hook(lambda gradient: gradient / 2):
+        return two_backward_passes(head, run, x)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [two_calls, two_backward_passes, a_penalty_on_the_gradient, results_that_are_kept, checkpoints, a_hook_on_a_weight],
+)
 def test_a_method_may_use_a_captured_network_as_any_other(head, use):
     x = features()
     statistics = [buffer.clone() for buffer in head.buffers()]
@@ -234,3 +250,63 @@ def test_a_network_that_draws_random_numbers_stays_eager_and_its_draws_stay(head
                 outputs.append(run(x))
             outputs[-1].sum().backward()
         torch.testing.assert_close(*outputs)
+
+
+def steps(network, count, memory=2**30, before=lambda: None):
+    """The gradients of so many steps, and the graphs that served them."""
+    graphs = Graphs(Ranks(Train(device="cuda", precision="fp64")), memory, any_layers=True)
+    network.to("cuda", torch.float64)
+    gradients = []
+    for step in range(count):
+        x = torch.linspace(0, 1 + step, 12, dtype=torch.float64, device="cuda").view(3, 4)
+        with graphs.serving(True):
+            before()
+            output = graphs.run_pass("a network", network, None, network, x)
+        gradients.append(torch.autograd.grad(output.sin().sum(), network.parameters(), allow_unused=True))
+    return gradients, graphs
+
+
+class Unusual(nn.Linear):
+    """It reaches its bias through a list, and may keep a list of its outputs."""
+
+    def __init__(self, keeps):
+        super().__init__(4, 2)
+        self.listed, self.keeps = [self.bias], keeps
+
+    def forward(self, x):
+        output = x @ self.weight.T + self.listed[0]
+        if self.keeps:
+            self.kept = [output]
+        return output
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_layer_that_keeps_tensors_in_lists_loses_no_gradient(keeps):
+    network = Unusual(keeps)
+    torch.testing.assert_close(steps(network, 7)[0], steps(network, 7, memory=0)[0])
+
+
+def test_a_weight_that_moves_never_comes_back_to_a_graphs_address():
+    """The allocator hands an address out again on some ranks and not on others, and those would then capture alone."""
+    network = nn.Linear(4, 2)
+    with patch.object(Captured, "rehearse") as rehearse:
+        steps(network, 20, before=lambda: setattr(network.weight, "data", network.weight.data * 0.9))
+    assert not rehearse.called
+
+
+def test_a_network_that_is_no_longer_called_is_let_go():
+    network = nn.Linear(4, 2)
+    _, graphs = steps(network, 7)
+    alive = weakref.ref(network)
+    del network
+    for _ in range(2):
+        assert alive()
+        with graphs.serving(True):
+            pass
+    gc.collect()
+    assert not alive()
+
+
+def test_a_graph_that_would_take_the_memory_of_eager_steps_is_dropped(messages):
+    steps(nn.Linear(4, 2), 5, memory=1)
+    assert "which eager steps may need" in messages.text

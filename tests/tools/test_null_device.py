@@ -150,6 +150,19 @@ def test_dropping_a_graph_frees_nothing_that_another_uses():
     assert before - outside_the_graphs() == x.nbytes  # its own copy of the input, and no workspace of cuBLAS's
 
 
+@on_null_device
+def test_a_spoilt_capture_leaves_the_generator_and_the_allocator_as_they_were():
+    x = torch.ones(2**20, device="cuda")
+    graph = Captured(lambda x: (x + 1, torch.cuda.synchronize())[0], [x], [], None)
+    with pytest.raises(RuntimeError):
+        graph.capture()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.rand(2**26, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == before
+
+
 @pytest.mark.gpu
 def test_mixed_precision_leaves_the_environment_alone():
     """NCCL's threads read it while a step runs."""

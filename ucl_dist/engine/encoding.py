@@ -162,7 +162,8 @@ class Encoding(Embedder):
 
         # Dropout's masks are seeded on the host, and a step that is short of memory has none for a graph.
         if self.has_dropout or replayed or layout.part:
-            features = encode(*batch.pixels)
+            with self.graphs.pausing():
+                features = encode(*batch.pixels)
         else:
             key = batch.shapes, track, call
             features = self.graphs.run_pass("a backbone", network, key, encode, *batch.pixels, shared=True)

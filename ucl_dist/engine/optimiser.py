@@ -84,9 +84,8 @@ class Optimiser:
         gradients = [cast(Tensor, weight.grad) for weight in weights]
         update = partial(self._update, weights, rate)
         if self._graphs:
-            self._graphs.run_update(
-                tuple(map(Tensor.data_ptr, weights)), update, gradients, partial(self._state, weights)
-            )
+            key = *map(id, weights), *map(Tensor.data_ptr, weights)
+            self._graphs.run_update(key, update, gradients, partial(self._state, weights))
         else:
             update(*gradients)
         self.clear_gradients()

@@ -20,7 +20,7 @@ from ucl_dist.engine.compiling import compiles
 from ucl_dist.engine.devices import memory_bytes
 from ucl_dist.engine.dry_run import DryRun, NeedsValuesError
 from ucl_dist.engine.encoding import Encoding
-from ucl_dist.engine.graphs.choice import repay
+from ucl_dist.engine.graphs.choice import graphs_for
 from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
@@ -125,8 +125,7 @@ class Assembly:
         # A network that grows would be compiled again for each task.
         crops = 0 if grows else images * config.stream.repeats * footprint.crops_per_arrival(learner)
         compiled = compiles(config.train.compile, ranks, crops * crop_bytes)
-        wanted = ranks.device.type == "cuda" and repay(learner, self.stream, crop_bytes, ranks.size, self._memory)
-        graphs = Graphs(ranks, self._memory // 3 if wanted else 0, any_layers=config.train.graphs == "true")
+        graphs = graphs_for(learner, self.stream, crop_bytes, ranks, self._memory)
         with self.encoding(compiled, micro_batch, graphs) as encoding:
             yield Trainer(learner, encoding, samples.labels)
 

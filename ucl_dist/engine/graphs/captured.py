@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ucl_dist.engine.graphs.recording import Recording, side_stream
 from ucl_dist.engine.graphs.snapshot import Snapshot
@@ -99,7 +99,10 @@ class Captured:
                 self._to_weights.as_strided(*place).copy_(gradient)
 
     def _leaves(self) -> AbstractContextManager[Sequence[Tensor]]:
-        return self._snapshot.detached() if self._snapshot and self._weights else nullcontext([])
+        """A backward pass to the weights themselves would touch the default stream, which a capture forbids."""
+        if not (self._snapshot and self._weights):
+            return nullcontext([])
+        return self._snapshot.standing_in(lambda weight: nn.Parameter(weight.detach()))
 
     # Proving it
 
@@ -108,7 +111,9 @@ class Captured:
         self._load(inputs)
         with self._undoing() as changes, self._leaves() as leaves:
             output = function(*self._inputs)
-            gradients = _gradients(output, [*self._inputs, *leaves], _pattern(output)) if self._has_backward else []
+            # A layer may reach a weight past its stand-in, as through a list. The graph would lack that gradient.
+            tensors = [*self._inputs, *leaves, *self._weights]
+            gradients = _gradients(output, tensors, _pattern(output)) if self._has_backward else []
         return Effects(output.detach().clone(), [one for one in gradients if one is not None], changes)
 
     def replayed_effects(self, inputs: Sequence[Tensor]) -> Effects:
@@ -165,10 +170,10 @@ class Captured:
         if not (self._snapshot and self._snapshot.holds()):
             raise UserError("A method changed a network before a backward pass through it. Set train.graphs=false.")
         differentiable = torch.is_grad_enabled()
-        with self._undoing(), torch.enable_grad():
-            # As views, so that these gradients stop here, also where the inputs came from the same weights.
-            inputs = [one.view_as(one) for one in inputs]
-            return _gradients(self._function(*inputs), [*inputs, *self._weights], upstream, differentiable)
+        # Through views, so that these gradients stop here. The backward pass that is under way takes them further.
+        with self._undoing(), torch.enable_grad(), self._snapshot.standing_in(_view) as weights:
+            inputs = [_view(one) for one in inputs]
+            return _gradients(self._function(*inputs), [*inputs, *weights], upstream, differentiable)
 
     @torch.no_grad()
     def _load(self, inputs: Sequence[Tensor]) -> None:
@@ -204,6 +209,10 @@ def _gradients(output: Tensor, tensors: Sequence[Tensor], upstream: Tensor, diff
     with torch.autocast("cuda", enabled=False):
         found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=differentiable, allow_unused=True))
     return [next(found) if tensor.requires_grad else None for tensor in tensors]
+
+
+def _view(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
 
 
 def _pattern(like: Tensor) -> Tensor:

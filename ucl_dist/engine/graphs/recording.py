@@ -52,10 +52,17 @@ class Recording:
         try:
             self._graph.capture_end()
         except RuntimeError:
-            with suppress(RuntimeError):  # some releases of PyTorch have not done this by then
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            self._recover()
             raise
         self.parts.append(self._graph.replay)
+
+    def _recover(self) -> None:
+        """After a spoilt capture, PyTorch 2.11 leaves its allocator and its generator as they are during one."""
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        empty = torch.cuda.CUDAGraph()
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
 
 
 def between_graphs(collective: Callable[[], object]) -> None:

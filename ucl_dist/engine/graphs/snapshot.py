@@ -1,6 +1,6 @@
 """All that a graph takes for granted about the Python objects that it was captured from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, is_
 from typing import Any
@@ -30,6 +30,8 @@ class Snapshot:
         self._names = [name for _, name in places]
         self._tensors = [owner[name] for owner, name in places]
         self._facts = self._read_facts()
+        # Holding their memory keeps a later tensor from getting one of these addresses, on some ranks and not others.
+        self._memory = [tensor.detach() for tensor in self._tensors]
         self.weights = [weight for weight in network.parameters() if weight.requires_grad]
         self.buffers = list(network.buffers())
 
@@ -40,7 +42,10 @@ class Snapshot:
         """Whether nothing has changed. This runs before every replay, so its loops are the interpreter's own."""
         # The tensors come first, since dicts that hold different ones would compare their values.
         has_same_tensors = all(map(is_, map(dict.get, self._owners, self._names), self._tensors))
-        return has_same_tensors and self._read_facts() == self._facts and self._copies == self._dicts
+        try:
+            return has_same_tensors and self._read_facts() == self._facts and self._copies == self._dicts
+        except (RuntimeError, ValueError):  # an attribute has become another array, or a list of other tensors
+            return False
 
     def is_hooked(self) -> bool:
         """Whether a method has added code to some layer's pass. A replay would leave that out."""
@@ -53,12 +58,9 @@ class Snapshot:
         return any(type(layer).__module__.partition(".")[0] not in LIBRARIES for layer in self._layers)
 
     @contextmanager
-    def detached(self) -> Iterator[Sequence[Tensor]]:
-        """Give the network new leaves on its weights' memory, and yield them.
-
-        A backward pass to those touches neither the default stream nor DDP, as one to the weights themselves would.
-        """
-        leaves = {weight: nn.Parameter(weight.detach()) for weight in self.weights}
+    def standing_in(self, stand_in: Callable[[Tensor], Tensor]) -> Iterator[Sequence[Tensor]]:
+        """Give the network a stand-in for each weight, and yield those. A backward pass to them stops there."""
+        leaves: dict[Tensor, Tensor] = {weight: stand_in(weight) for weight in self.weights}
         self._put([leaves.get(tensor, tensor) for tensor in self._tensors])
         try:
             yield list(leaves.values())
