@@ -39,7 +39,7 @@ if __name__ == "__main__":
     views, _ = next(iter(loader))
     with torch.autocast(DEVICE, HALF, enabled=GPU):
         z = [projector(backbone(view.to(DEVICE))) for view in views]
-        loss = sum(NegativeCosineSimilarity()(predictor(z[v]), z[1 - v].detach()) for v in (0, 1)) / 2
+        loss = torch.stack([NegativeCosineSimilarity()(predictor(z[v]), z[1 - v].detach()) for v in (0, 1)]).mean()
     loss.backward()
     optimiser.step()
     Path(log).write_text(f"{loss.item()}\n")
