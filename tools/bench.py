@@ -26,6 +26,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", metavar="NAME", help="of the steps, only these, as in: mcc_32")
     parser.add_argument("--gpu", action="store_true", help="measure nothing unless a GPU can be used")
     parser.add_argument("--toy", action="store_true", help="run every part at a size whose figures mean nothing")
+    parser.add_argument("--cpu-time", action="store_true", help="count processor time, as suits a busy machine")
     return parser.parse_args()
 
 
@@ -62,6 +63,8 @@ def main() -> int:
     options = parse()
     if options.toy:
         os.environ["BENCH_TOY"] = "1"
+    if options.cpu_time:
+        os.environ["BENCH_CPU_TIME"] = "1"
     from benchmarks.record import Record
     from benchmarks.targets import targets
     from ucl_dist.runtime.errors import UserError

@@ -27,7 +27,7 @@ def bench(*words):
 
 @pytest.mark.skipif(not all(map(find_spec, ("ffcv", "timm", "lightly"))), reason="needs FFCV, timm and lightly")
 def test_every_part_runs_and_the_usual_scripts_do_our_work():
-    done, written = bench()
+    done, written = bench("--cpu-time")
     assert (done.returncode, written["errors"], written["not_run"]) == (0, {}, []), done.stdout + done.stderr
     measured = written["measurements"]
     assert {"cifar10", "scoring", "scale_out", "probe"} <= measured.keys()  # these have no target on a CPU

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 from unittest.mock import patch
 
-from benchmarks.timing import GPU, TOY
+from benchmarks.timing import GPU, TOY, clock
 from ucl_dist.runtime.console import show_messages
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def _begin() -> None:
 def command_seconds(module: str, *words: object, status: int = 0, until: Path | None = None) -> float:
     """Of `python -m MODULE WORDS`, to its end or until it has written something to the file `until`."""
     line = [module, *map(str, words)]
-    start = time.perf_counter()
+    start = clock()
     end, ended_with, output = _in_this_process(line) if TOY else _in_a_new_process(line, until)
     if ended_with != status or (until and not _is_written(until)):
         raise RuntimeError(f"`python -m {' '.join(line)}` ended with status {ended_with}:\n{output}")
@@ -67,7 +67,7 @@ def _in_a_new_process(line: list[str], until: Path | None) -> tuple[float, int, 
         process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "PYTHONPATH": path})
         while process.poll() is None and not (until and _is_written(until)):
             time.sleep(0.01)
-        end = time.perf_counter()
+        end = clock()
         process.wait()
         output.seek(0)
         return end, process.returncode, output.read()
@@ -80,7 +80,7 @@ def _in_this_process(line: list[str]) -> tuple[float, int, str]:
             runpy.run_module(line[0], run_name="__main__")
         except SystemExit as stop:
             status = int(stop.code or 0)
-    return time.perf_counter(), status, output.getvalue()
+    return clock(), status, output.getvalue()
 
 
 def _is_written(file: Path) -> bool:

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from benchmarks.targets import targets
-from benchmarks.timing import GPU, TOY
+from benchmarks.timing import CPU_TIME, GPU, TOY
 from ucl_dist.runtime.processes import cores
 from ucl_dist.workflows.provenance import commit, versions
 
@@ -25,7 +25,8 @@ class Record:
 
     def __init__(self, path: Path | None, has_real_images: bool) -> None:
         self._path = path
-        self.setting = {**_machine(), "images": "real" if has_real_images else "generated", "toy": TOY}
+        self.setting = {**_machine(), "images": "real" if has_real_images else "generated"}
+        self.setting.update(toy=TOY, cpu_time=CPU_TIME)
         self.measurements: dict[str, Any] = {}
         self.errors: dict[str, str] = {}
         self.not_run: list[str] = []

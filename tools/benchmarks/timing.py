@@ -4,16 +4,20 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+import psutil
 import torch
 
 T = TypeVar("T")
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-TOY = "BENCH_TOY" in os.environ  # `--toy` sets it, so that each part's own process knows too
+# The options of the same names set these, so that each part's own process knows too.
+TOY = "BENCH_TOY" in os.environ
+CPU_TIME = "BENCH_CPU_TIME" in os.environ
 
 
 def sized(full: T, toy: T) -> T:
@@ -23,16 +27,28 @@ def sized(full: T, toy: T) -> T:
 ROUNDS = sized(3 if GPU else 5, 1)
 
 
+def clock() -> float:
+    """The time or, with `--cpu-time`, what this process and all that it has started have taken of the processor."""
+    if not CPU_TIME:
+        return time.perf_counter()
+    own = psutil.Process()
+    total = time.process_time() + sum(own.cpu_times()[2:4])  # those are of the children that have ended
+    for child in own.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:4])
+    return total
+
+
 def seconds(work: Callable[[], object], times: int = 1) -> float:
     """For one call, with the device idle before and after."""
     if GPU:
         torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(times):
         work()
     if GPU:
         torch.cuda.synchronize()
-    return (time.perf_counter() - start) / times
+    return (clock() - start) / times
 
 
 def in_turns(contenders: dict[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:

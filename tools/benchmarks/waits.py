@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.images import Dataset
 from benchmarks.processes import command_seconds
-from benchmarks.timing import GPU, TOY, in_turns, sized
+from benchmarks.timing import CPU_TIME, GPU, TOY, in_turns, sized
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.experiments.runs import START, Run
@@ -126,6 +126,6 @@ WAITS: dict[str, tuple[str, Callable[..., Figures], dict[str, Any]]] = {
 
 
 def measure(wait: str, size: str, work: Path) -> Figures:
-    """Seconds. A small input is mostly imports, whose time varies, so it takes three rounds."""
+    """Seconds. A small input is mostly imports, whose time on the clock varies, so it takes three rounds."""
     _, function, inputs = WAITS[wait]
-    return function(inputs[size], work, 3 if size == "small" and not TOY else 1)
+    return function(inputs[size], work, 3 if size == "small" and not (TOY or CPU_TIME) else 1)
