@@ -24,7 +24,7 @@ def sized(full: T, toy: T) -> T:
     return toy if TOY else full
 
 
-ROUNDS = sized(3 if GPU else 5, 1)
+ROUNDS = sized(3 if GPU or CPU_TIME else 5, 1)
 
 
 def clock() -> float:
