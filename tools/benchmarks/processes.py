@@ -22,6 +22,7 @@ from ucl_dist.runtime.console import show_messages
 T = TypeVar("T")
 
 TOOLS = Path(__file__).parent.parent
+MOST_MINUTES = 20  # a command that takes longer has hung, and is killed
 # At the toy size imports would be nearly all of the time. So each part is forked from a process that has done them,
 # and runs its commands itself.
 LIBRARIES = ["ucl_dist.api", "ucl_dist.reporting.page", "timm", "lightly.loss", "sklearn.linear_model"]
@@ -65,12 +66,16 @@ def _in_a_new_process(line: list[str], until: Path | None) -> tuple[float, int, 
     with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, "-m", *line]
         process = subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "PYTHONPATH": path})
-        while process.poll() is None and not (until and _is_written(until)):
+        deadline = time.monotonic() + 60 * MOST_MINUTES
+        end = None
+        while process.poll() is None:
+            if end is None and until and _is_written(until):
+                end = clock()
+            if time.monotonic() > deadline:
+                process.kill()
             time.sleep(0.01)
-        end = clock()
-        process.wait()
         output.seek(0)
-        return end, process.returncode, output.read()
+        return end or clock(), process.returncode, output.read()
 
 
 def _in_this_process(line: list[str]) -> tuple[float, int, str]:

@@ -1,5 +1,6 @@
 """FFCV's own writer, with a process on every core. Arguments: the dataset, the output folder, and `raw` or `jpg`."""
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -15,3 +16,5 @@ if __name__ == "__main__":
         fields = {"image": RGBImageField(mode, max_resolution=512, jpeg_quality=90), "label": IntField()}
         writer = DatasetWriter(f"{out}/{split}.beton", fields, num_workers=len(os.sched_getaffinity(0)))
         writer.from_indexed_dataset(ImageFolder(f"{root}/{split}"))
+    if multiprocessing.parent_process() is None:  # at the toy size it runs inside the benchmark's own process
+        os._exit(0)  # the files are whole, and after FFCV's writer Python can hang as it shuts down
