@@ -1,5 +1,6 @@
 """Work in a process of its own, whose crash or memory touches no other measurement."""
 
+import atexit
 import importlib.util
 import io
 import multiprocessing
@@ -47,6 +48,7 @@ def _with_plain_errors(function: Callable[[], T]) -> T:
 
 def _begin() -> None:
     multiprocessing.set_start_method("fork", force=True)  # as in a process that a user starts
+    atexit.register(os._exit, 0)  # on one core, Numba's threads hang at the exit of a process that has forked
     show_messages(False)
 
 

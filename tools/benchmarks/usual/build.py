@@ -17,4 +17,4 @@ if __name__ == "__main__":
         writer = DatasetWriter(f"{out}/{split}.beton", fields, num_workers=len(os.sched_getaffinity(0)))
         writer.from_indexed_dataset(ImageFolder(f"{root}/{split}"))
     if multiprocessing.parent_process() is None:  # at the toy size it runs inside the benchmark's own process
-        os._exit(0)  # the files are whole, and after FFCV's writer Python can hang as it shuts down
+        os._exit(0)  # on one core, Numba's threads hang at the exit of a process that has forked
