@@ -8,12 +8,13 @@ demo: .venv/.ready
 	$(BIN)/ucl-dist train -c quickstart
 
 test: .venv/.ready-dev
-	$(BIN)/python -m pytest -n 2 -m 'not gpu'
+	$(BIN)/python -m pytest -n 2 -m 'not gpu and not null'
 	$(MAKE) rehearse
 
-# The tests that need a GPU, on a simulated one.
+# The tests that need a GPU, on a simulated one, and those at full size on the null device.
 rehearse: .venv/.ready-dev
 	$(BIN)/python tools/rehearse.py run pytest -n 2 -m gpu
+	$(BIN)/python tools/rehearse.py null pytest -n 2 -m null tests/tools
 
 # On the oldest releases that pyproject.toml allows. PyTorch and FFCV stay those of .venv, unless LOWEST names others.
 LOWEST_PYTHON ?= $(BIN)/python

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ucl_dist.api import Encoder, continue_run, embed, load_config, load_encoder, read_metrics, read_results, train
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["Encoder", "continue_run", "embed", "load_config", "load_encoder", "read_metrics", "read_results", "train"]
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ucl_dist
 from tests.tiny import rescore
@@ -42,7 +41,7 @@ def distance(one, other):
 def test_a_gpu_scores_and_embeds_a_vit_on_its_tensor_cores(tiny, precision):
     pytest.importorskip("timm")
     before = torch.backends.cuda.matmul.fp32_precision
-    with products() as seen, sdpa_kernel(SDPBackend.MATH):  # the simulated GPU has no fused attention
+    with products() as seen:
         run = tiny.train(*VIT, "train.device=cuda", f"train.precision={precision}")
         again = rescore(run.path)
         found = embedded(run, tiny.root / "test")

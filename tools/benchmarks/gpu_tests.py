@@ -8,7 +8,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from benchmarks.processes import TOOLS
-from ucl_dist.runtime.processes import cores
+from ucl_dist.runtime.limits import cores
 
 MOST_WORKERS = 8  # they share one GPU
 

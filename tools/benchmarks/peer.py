@@ -18,7 +18,7 @@ from ucl_dist.config import Config
 from ucl_dist.config.views import Views
 from ucl_dist.engine.learner import Learner
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.runtime.processes import cores
+from ucl_dist.runtime.limits import cores
 
 
 def pillow_views(views: Views, size: int) -> transforms.Compose:

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.targets import targets
 from benchmarks.timing import CPU_TIME, GPU, TOY
-from ucl_dist.runtime.processes import cores
+from ucl_dist.runtime.limits import cores
 from ucl_dist.workflows.provenance import commit, versions
 
 LIBRARIES = ("triton", "timm", "lightly", "kornia", "scikit-learn")  # besides those that a run records

@@ -27,7 +27,7 @@ from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn
 from ucl_dist.policies.similarity import most_redundant
-from ucl_dist.runtime.processes import cores
+from ucl_dist.runtime.limits import cores
 
 
 def reading(stored: int, work: Path) -> dict[str, float]:

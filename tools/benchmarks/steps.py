@@ -48,12 +48,14 @@ def _bare_step(loop: Loop) -> Callable[[], None]:
             step.embeddings = learner.objective.projector(step.features["main"]).to(ranks.dtype)
 
     def bare() -> None:
-        if trainer.compiled is None:
-            plain_forward()
-        else:
-            step.forward(track=True, call=trainer.compiled)  # a pass for each group would need a graph of its own
-        torch.stack([*learner.objective.loss(step).values()]).sum().backward()
-        trainer.optimiser.step(step.lr)
+        with trainer.encoding.graphs.serving(True):
+            if GPU:  # with our compiled and captured graphs, so that Python holds the limit back no more than us
+                step.forward(track=True, call=trainer.compiled)
+            else:
+                plain_forward()
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.stack([*learner.objective.loss(step).values()]).sum().backward()
+            trainer.optimiser.step(step.lr)
 
     return bare
 

@@ -23,6 +23,8 @@ def install() -> None:
         _replace(full_name)
     LIBRARIES["aten"].impl("copy_", kernels.copy, "CUDA")
     collectives.replace_nccl()
+    for fused_attention in ("cudnn", "flash", "mem_efficient"):  # the CPU has none of these kernels
+        getattr(torch.backends.cuda, f"enable_{fused_attention}_sdp")(False)
     torch.cuda.CUDAGraph = graphs.Graph  # type: ignore[misc]
     torch.compile = partial(torch.compile, backend="aot_eager")  # Dynamo and AOTAutograd, and no Inductor
     # Triton's interpreter is slow, so a run finds Triton only if that is asked for.

@@ -41,7 +41,8 @@ class Groups:
 
     def split(self, rows: Tensor, most: int | None = None) -> list[tuple[int, Tensor]]:
         """Each group that has rows here, with those rows, in parts of at `most` so many or as one kernel can take."""
-        pieces = rows[: sum(self.local)].split(self.local)
+        # A slice would cost the backward pass a copy, so only a rank that has padding takes one.
+        pieces = (rows if len(rows) == sum(self.local) else rows[: sum(self.local)]).split(self.local)
         own = [(group, piece) for group, piece in enumerate(pieces) if self.local[group]]
         if most is None and kernels.is_too_large(rows):
             most = kernels.MOST_VALUES // rows[0].numel()

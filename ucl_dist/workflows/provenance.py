@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ucl_dist
+from ucl_dist.runtime.sharing import runs_on_gpu
 
 PACKAGE = Path(ucl_dist.__file__).parent
 SNAPSHOT_COMMIT = PACKAGE / "COMMIT"  # written into the copy that a Slurm job runs
@@ -39,6 +40,7 @@ def provenance(device: str, processes: int, loader: str, dataset: str) -> dict[s
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": device,
         "processes": processes,
+        "runs_on_gpu": runs_on_gpu(),
         "loader": loader,
         "dataset": dataset,  # its folder's name
         "slurm_job": os.environ.get("SLURM_JOB_ID"),

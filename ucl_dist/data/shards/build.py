@@ -30,8 +30,8 @@ from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.layouts import layout_of, read_catalog
 from ucl_dist.runtime.console import not_in_silence, progress
 from ucl_dist.runtime.errors import RunError, UserError, listing
+from ucl_dist.runtime.limits import cores
 from ucl_dist.runtime.locks import locked
-from ucl_dist.runtime.processes import cores
 from ucl_dist.runtime.storage import Pace, clearing_partials
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ BYTES_A_SECOND = 2.5e12
 # The host's times were measured with PyTorch's CUDA code and no GPU, and so leave out the driver's.
 OPERATOR_SECONDS = 24e-6  # with the Python around it, and the one and a half kernels that it launches
 SHARE_WITH_GRAPHS = 0.3  # of that time: what is left for plans, views and losses
-IMAGE_SECONDS = 1.4e-4  # to hand a GPU an image to evaluate, unless the dataset stays there
+IMAGE_SECONDS = 1.5e-5  # to hand a GPU an image to evaluate, unless the dataset stays there
 DECODE_SECONDS = 1e-3  # of a core, for such an image
 SLOWER = {"fp32": 2, "fp64": 10}
 # The keys that decide the work for each crop, and sections of them.
