@@ -15,6 +15,7 @@ from ucl_dist.config.schema import Train
 from ucl_dist.engine import ranks
 from ucl_dist.engine.cropping import Cropper
 from ucl_dist.engine.footprint import bytes_per_crop
+from ucl_dist.engine.readback import Readback
 from ucl_dist.runtime.errors import UserError
 
 
@@ -165,7 +166,7 @@ def host_reads(tiny, method):
         run.run(4)
         for _ in range(4):
             counts.append(0)
-            with Counting():
+            with Counting(), patch.object(Readback, "wait", lambda readback: readback._copy.cpu()):
                 run.run()
     return counts
 

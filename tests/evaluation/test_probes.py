@@ -63,11 +63,12 @@ def test_it_predicts_the_same_on_any_number_of_ranks_in_fp32(pool, count):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_it_predicts_the_same_and_never_copies_the_bank(monkeypatch):
+def test_on_a_gpu_it_predicts_the_same_and_never_copies_a_large_bank(monkeypatch):
     bank, labels, queries = awkward(0, 4, 40_000)
     problem = bank.astype(np.float32), labels, queries.astype(np.float32)
     expected = probed(*problem)
     monkeypatch.setattr(linear, "ROWS", 4096)
+    monkeypatch.setattr(linear, "KEPT_BYTES", 0)
     probed(*awkward(0, 2), "cuda")  # so that the libraries have their workspaces
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -117,7 +117,7 @@ def test_the_images_that_evaluation_encodes_are_those_of_the_run(tiny):
 
 
 def test_a_gpu_that_waits_for_its_host_is_given_more_runs_while_it_has_room_and_cores(tiny, capsys, monkeypatch):
-    monkeypatch.setattr(speeds, "host_seconds", lambda _: 1.0)
+    monkeypatch.setattr(speeds, "host_seconds", lambda *_: 1.0)
     words = [*tiny.arguments("train.device=auto"), "--seeds", 0, 1, 2, 3]
     alone = plan(capsys, *words, "--cpus-per-task", 6)
     assert alone["gpu_hours"] - alone["evaluation_hours"] == pytest.approx(4 * 18 / 3600)

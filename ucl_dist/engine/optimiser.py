@@ -32,9 +32,10 @@ class Optimiser:
         self._spec = spec
         self._model = model
         self._graphs = graphs
-        # A graph would repeat a Python number, so a GPU reads its rate from a tensor.
+        # A graph would repeat a Python number, so a GPU reads its rate from a tensor. The fused kernels take that in
+        # fp32, so an fp64 run keeps the number, and has a graph only while its rate stays the same.
         weight = next(model.parameters())
-        self._rate = weight.new_zeros((), dtype=torch.float64) if weight.is_cuda else None
+        self._rate = weight.new_zeros(()) if weight.is_cuda and weight.dtype == torch.float32 else None
         self.follow()
 
     def follow(self) -> None:
@@ -84,7 +85,7 @@ class Optimiser:
         gradients = [cast(Tensor, weight.grad) for weight in weights]
         update = partial(self._update, weights, rate)
         if self._graphs:
-            key = *map(id, weights), *map(Tensor.data_ptr, weights)
+            key = lr if self._rate is None else None, *map(id, weights), *map(Tensor.data_ptr, weights)
             self._graphs.run_update(key, update, gradients, partial(self._state, weights))
         else:
             update(*gradients)
@@ -109,9 +110,8 @@ class Optimiser:
             if gradient.stride() != weight.stride():
                 weight.grad = torch.empty_like(weight).copy_(gradient)
         for group in self.inner.param_groups:
-            rate = lr * group["pace"]
-            group["lr"] = rate.float() if isinstance(rate, Tensor) else rate  # the fused kernels read it as that
-            group["capturable"] = isinstance(rate, Tensor) and torch.cuda.is_current_stream_capturing()
+            group["lr"] = rate = lr * group["pace"]
+            group["capturable"] = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
             if self._spec.name == "lars":
                 self._clip([weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], rate)
         with self._limiting_relative_steps():
