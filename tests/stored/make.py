@@ -1,7 +1,7 @@
 """Writes an archive of runs in today's formats, from generated images: `python -m tests.stored.make NAME [WORD...]`.
 
 It holds a stopped run of every method, or of those with one of the words, with the losses that it goes on to. It
-also holds a few finished ones, their shards and an export.
+also holds a few finished ones, an export of each, the features that each was scored by, and shards.
 """
 
 import contextlib
@@ -10,9 +10,13 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
 
 from tests.images import write_classes
 from ucl_dist.cli import main
+from ucl_dist.workflows.loop import Loop
 
 SMALLEST = """
 stream: {batch: 5, per_task: 10, epochs: 1}
@@ -42,11 +46,32 @@ COMMANDS = [
     f"-c folder_split data.per_class=6 data.validation=0.2 {NARROW}",
     f"-c folder_split plugins=[mine.py] strategies.mine={{}} {NARROW}",
 ]
-FINISHED = ("pnn", "data.per_class")
+VIT = "model.backbone=timm/vit_tiny_patch16_224 model.args.patch_size=3 model.args.embed_dim=6 model.args.depth=1"
+# The archives have these from format 3 on. The ViT pads its images, since its patch does not divide their side.
+NETWORKS = {
+    "padded": f"-c folder_split -c dino {VIT} views.groups.local.size=8 {NARROW}",
+    "mish": f"-c folder_split model.activation=mish model.norm=group {NARROW}",
+}
+FINISHED = ("pnn", "data.per_class", "dino", "mish")
 
 
 def arguments(command):
-    return ["train", "-c", "debug", *command.split(), "-c", "smallest.yaml"]
+    smallest = "smallest-vit.yaml" if VIT in command else "smallest.yaml"
+    return ["train", "-c", "debug", *command.split(), "-c", smallest]
+
+
+@contextlib.contextmanager
+def scored_features():
+    """Yield a list that gets the test images' features at each evaluation, from the network that is being trained."""
+    found = []
+    evaluate = Loop._evaluate
+
+    def record(loop, network, *rest, **named):
+        found.append(loop.trainer.encoding.embed(network, loop.samples.test).numpy())
+        return evaluate(loop, network, *rest, **named)
+
+    with patch.object(Loop, "_evaluate", record):
+        yield found
 
 
 def anonymous(member):
@@ -57,19 +82,25 @@ def anonymous(member):
 def write_runs(words):
     write_classes(Path("images"))
     Path("smallest.yaml").write_text(SMALLEST)
+    Path("smallest-vit.yaml").write_text(SMALLEST.replace("model: {stem: cifar, width: 1}", "").replace(" 8,", " 10,"))
     Path("mine.py").write_text(PLUGIN)
     expected = {}
-    for command in [command for command in COMMANDS if not words or any(word in command for word in words)]:
+    for command in [*COMMANDS, *NETWORKS.values()]:
+        if words and not any(word in command for word in words):
+            continue
         earlier = set(Path("runs").glob("*"))
         assert main([*arguments(command), "train.stop_after=3"]) == 0
         [stopped] = set(Path("runs").glob("*")) - earlier
         home = "finished" if any(word in command for word in FINISHED) else "unbroken"
-        assert main([*arguments(command), f"run_dir={home}/{stopped.name}"]) == 0
+        with scored_features() as features:
+            assert main([*arguments(command), f"run_dir={home}/{stopped.name}"]) == 0
+        if home == "finished":
+            assert main(["export", f"{home}/{stopped.name}", "--out", f"exported/{stopped.name}", "--embeddings"]) == 0
+            np.save(f"exported/{stopped.name}.npy", features[-1])
         lines = Path(home, stopped.name, "metrics.jsonl").read_text().splitlines()
         knn = json.loads(Path(home, stopped.name, "results.json").read_text())["knn"]
         expected[command] = {"run": stopped.name, "losses": [json.loads(line)["loss"] for line in lines], "knn": knn}
     assert main(["build", *arguments(COMMANDS[0])[1:], "data.loader=ffcv", "data.shards=shards-alone"]) == 0
-    assert main(["export", str(min(Path("finished").iterdir())), "--out", "exported", "--embeddings"]) == 0
     Path("expected.json").write_text(json.dumps(expected))
     for folder in Path().glob("*/*/checkpoints"):
         for older in sorted(folder.iterdir())[:-1]:
@@ -85,6 +116,7 @@ if __name__ == "__main__":
         for name in (
             "images",
             "smallest.yaml",
+            "smallest-vit.yaml",
             "mine.py",
             "expected.json",
             "runs",

@@ -179,3 +179,15 @@ def test_a_run_that_kept_copies_goes_on_with_them(without_reports):
         sum(run.results()["images"]["stream"]) + run.results()["images"]["test"]
         == 7 - run.results()["images"]["left_out"]
     )
+
+
+def test_format_3_opens_and_resumes_to_the_same_losses(without_reports):
+    pytest.importorskip("timm")
+    unpack("format-3")
+    assert main(["status", "."]) == main(["report", "finished", "--format", "csv"]) == 0
+    for command, then in json.loads(Path("expected.json").read_text()).items():
+        assert main(arguments(command)) == 0
+        run = Run(Path("runs", then["run"]))
+        assert len(run.record()["starts"]) == 2
+        np.testing.assert_allclose(losses(run), then["losses"], rtol=1e-9)
+        assert matrices(run.results()["knn"]) == matrices(then["knn"])
