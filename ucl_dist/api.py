@@ -1,28 +1,18 @@
 """The Python interface, for notebooks and scripts. Each name is also an attribute of `ucl_dist`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor, nn
-
 from ucl_dist.config import Config
-from ucl_dist.data.sources.decode import Reading, decode
-from ucl_dist.data.sources.items import reading_image
-from ucl_dist.data.views.pixels import pack
-from ucl_dist.data.views.recipes import central_recipes
-from ucl_dist.data.views.render import render
 from ucl_dist.experiments import loading
+from ucl_dist.experiments.encoder_files import WEIGHTS, read_encoder
+from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.console import show_messages
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows import continuing, embedding, training
-from ucl_dist.workflows.saved import load_backbone, stored_config, stored_reading
-
-Picture = str | Path | Image.Image
+from ucl_dist.workflows.encoder import Encoder, build_encoder, load_from_run
 
 
 def load_config(*words: str | Path) -> Config:
@@ -66,41 +56,22 @@ def read_metrics(run: str | Path) -> list[dict[str, Any]]:
     return _run(run).metrics()
 
 
-class Encoder(nn.Module):
-    """A saved backbone: [images, 3, size, size] to [images, width]."""
-
-    def __init__(self, backbone: nn.Module, config: Config, reading: Reading) -> None:
-        super().__init__()
-        self._reading = reading
-        self.backbone = backbone
-        self.config = config
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(images)
-
-    def preprocess(self, images: Picture | Iterable[Picture]) -> Tensor:
-        """Image files or Pillow images as evaluation sees them, on the backbone's device."""
-        config = self.config
-        weight = next(self.parameters())
-        arrays = [self._pixels(one) for one in ([images] if isinstance(images, Picture) else images)]
-        if not arrays:
-            raise UserError("There are no images to preprocess.")
-        packed = pack(arrays, torch.device("cpu"))
-        recipes = central_recipes(packed, config.eval.crop)
-        return render(packed, recipes, config.views, config.data.size, weight.dtype).to(weight.device)
-
-    def _pixels(self, image: Picture) -> np.ndarray:
-        with reading_image(image):
-            source = image if isinstance(image, Image.Image) else Path(image).expanduser().read_bytes()
-            return decode(source, self._reading)
-
-
 def load_encoder(run: str | Path, task: int | str = "last", plugins: Sequence[str | Path] = ()) -> Encoder:
-    """The encoder after `task`, or `best` or `untrained`, frozen and in evaluation mode. A plug-in's needs its file."""
+    """Return a run's encoder after `task`, or its `best` or `untrained` one, or the encoder in an export's folder.
+
+    It is frozen and in evaluation mode. A plug-in's encoder needs the plug-in's file.
+    """
     folder = _run(run)
-    config = stored_config(folder)
-    backbone = load_backbone(folder, folder.encoder_name(task), _files(plugins))
-    return Encoder(backbone, config, stored_reading(folder, config)).eval()
+    files = _files(plugins)
+    if folder.exists or not (folder.path / WEIGHTS).is_file():
+        folder.record()  # which says so if this is no run at all
+        return load_from_run(folder, folder.encoder_name(task), files)
+    if task != "last":
+        raise UserError(f"{folder.path} is an export, which holds one encoder. Leave the task out.")
+    saved = read_encoder(folder.path / WEIGHTS, Registry(files))
+    if saved is None:
+        raise UserError(f"{folder.path} does not record its network. Export its run again, or use its load.py.")
+    return build_encoder(saved, files)
 
 
 def _files(paths: Sequence[str | Path]) -> list[Path]:

@@ -14,6 +14,7 @@ from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.models.backbones import build_backbone, tried
+from ucl_dist.models.description import Network
 from ucl_dist.runtime.errors import UserError
 
 pytest.importorskip("timm")
@@ -42,7 +43,7 @@ CASES = [case if isinstance(case, tuple) else (case, {}) for cases in MEMBERS.va
 
 def built(name, arguments, size=64):
     spec = Model(backbone=name, args=arguments)
-    return build_backbone(Registry().backbone(spec), spec, size).train()
+    return build_backbone(Registry().backbone(spec), Network(model=spec, size=size)).train()
 
 
 def test_the_docs_name_these_families():

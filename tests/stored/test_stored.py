@@ -10,7 +10,7 @@ import pytest
 
 import ucl_dist
 from tests.images import write_image
-from tests.stored.make import COMMANDS, arguments
+from tests.stored.make import COMMANDS, NETWORKS, arguments
 from tests.tiny import losses, rescore
 from ucl_dist.cli import main
 from ucl_dist.config.schema import Data, Model
@@ -191,3 +191,32 @@ def test_format_3_opens_and_resumes_to_the_same_losses(without_reports):
         assert len(run.record()["starts"]) == 2
         np.testing.assert_allclose(losses(run), then["losses"], rtol=1e-9)
         assert matrices(run.results()["knn"]) == matrices(then["knn"])
+
+
+@pytest.mark.parametrize("command", [*NETWORKS.values(), command_with("pnn")], ids=[*NETWORKS, "pnn"])
+def test_an_encoder_of_format_3_gives_the_features_that_were_scored(command, without_reports, messages):
+    pytest.importorskip("timm")
+    unpack("format-3")
+    name = json.loads(Path("expected.json").read_text())[command]["run"]
+    run, export = Path("finished", name), Path("exported", name)
+    scored, then = np.load(f"{export}.npy"), dict(np.load(export / "embeddings.npz"))
+    paths = ["images" + path.partition("/images")[2] for path in then["test_paths"]]
+
+    def is_as_scored(source):
+        encoder = ucl_dist.load_encoder(source)
+        return np.allclose(encoder(encoder.preprocess(paths)), scored, rtol=0, atol=1e-5)
+
+    was_saved_wrongly = command == NETWORKS["padded"]
+    assert np.allclose(then["test_features"], scored, rtol=0, atol=1e-5) != was_saved_wrongly
+    assert is_as_scored(run)
+    assert is_as_scored(shutil.copytree(export, run / "export" / "task-002"))
+    if was_saved_wrongly:  # away from its run, nothing tells how it was trained
+        assert not is_as_scored(export)
+        assert "does not record whether its network pads" in messages.text
+    elif command == NETWORKS["mish"]:
+        assert is_as_scored(export)
+        model = ucl_dist.load_config("folder_seq", f"model.weights={export}").model
+        assert (model.activation, model.norm) == ("mish", "group")
+    assert main(["export", str(run), "--out", str(export)]) == 0
+    assert is_as_scored(export)
+    assert (export / "trained_on.npy").exists()

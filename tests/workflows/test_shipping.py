@@ -80,6 +80,7 @@ def test_an_export_removes_its_own_stale_files_and_never_a_users(tiny):
         "load.py",
         "notes.txt",
         "preprocessing.json",
+        "trained_on.npy",
     }
     source = json.loads(Path("out/preprocessing.json").read_text())["source"]
     assert (source["run"], source["task"]) == ("run", "task-000")

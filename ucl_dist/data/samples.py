@@ -148,9 +148,10 @@ def select(
     hashes = manifest.image_hashes if manifest.has_hashes else None
     is_copy = np.zeros(len(test), bool)
     if hashes is not None and not as_given and not layout_of(data).official:
-        is_copy = np.isin(
-            hashes[test], np.concatenate([hashes[train], hashes[bank], *([] if seen is None else [seen])])
-        )
+        is_copy = np.isin(hashes[test], np.concatenate([hashes[train], hashes[bank]]))
+        if seen is not None:
+            owners, own = manifest.hashes_of(test)
+            is_copy |= np.isin(test, owners[np.isin(own, seen)])
     if is_copy.any() and is_copy.all():
         raise UserError(
             f"Nothing is left to score: all {len(test):,} test images are copies of training images.\n"

@@ -17,7 +17,7 @@ from ucl_dist.runtime.storage import check_format, file_digest, replacing, writi
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4  # which adds an encoder's description
 STATE = "state.json"  # as a tensor of bytes, since a long stream's scores outgrow a header
 KEPT = 2
 # A serial number, the step, and a checksum of the file.
@@ -41,9 +41,9 @@ def _serialised(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
     return safetensors.torch.save(tensors, {"ucl_dist": json.dumps({**header, "format": FORMAT})})
 
 
-def checksum(tensors: dict[str, Tensor]) -> str:
-    """Of tensors on the host."""
-    digest = hashlib.sha256()
+def checksum(tensors: dict[str, Tensor], description: dict[str, Any] | None = None) -> str:
+    """Hash tensors on the host, and the description of their encoder if they have one."""
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode() if description else b"")
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -51,14 +51,23 @@ def checksum(tensors: dict[str, Tensor]) -> str:
 
 
 def write_encoder(path: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-    """The file holds the network's tensors and no others."""
+    """The file holds the network's tensors and no others. An encoder's `state` has its `description`."""
     copies = _on_host(tensors)
-    write(path, _serialised(copies, {**state, "sha256": checksum(copies)}))
+    write(path, _serialised(copies, {**state, "sha256": checksum(copies, state.get("description"))}))
 
 
 def write(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def header_of(path: Path) -> dict[str, Any]:
+    """Return what ucl-dist wrote beside a file's tensors, unchecked. It is empty for any other file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return dict(json.loads(file.metadata()["ucl_dist"]))
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return {}
 
 
 def read(path: Path) -> Stored:
@@ -69,7 +78,7 @@ def read(path: Path) -> Stored:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if STATE in tensors:
             state.update(json.loads(tensors.pop(STATE).numpy().tobytes()))
-        elif state["format"] >= 3 and state["sha256"] != checksum(tensors):
+        elif state["format"] >= 3 and state["sha256"] != checksum(tensors, state.get("description")):
             raise ValueError("its weights do not have their checksum")
         return tensors, state
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ from ucl_dist.config.schema import Model
 from ucl_dist.engine.cpu import avoid_narrow_strides, avoid_single_columns
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, structure, tried
+from ucl_dist.models.description import Description, Methods, Network
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
 
@@ -47,16 +48,15 @@ class Learner(nn.Module):
         self._settled: list[nn.Parameter] | None = None
         # Each part has its own seed, so that all methods start from the same backbone.
         seed_torch(config.seed, "backbone")
-        spec = config.model.without_weights() if blank else config.model
-        smallest = config.views.spans(config.data.size)[-1].size
-        any_size = smallest < config.data.size
-        self.backbone = build_backbone(registry.backbone(spec), spec, config.data.size, any_size).train()
+        network = Network.of(config, blank)
+        self.backbone = build_backbone(registry.backbone(network.model), network).train()
         if config.model.frozen_statistics:
             for layer in batch_norms(self.backbone):
                 layer.eval()
         self._as_built = structure(self.backbone)
         self.width, self.has_dropout = tried(self.backbone, config.model.backbone, config.data.size)
-        if any_size and tried(self.backbone, config.model.backbone, smallest).width != self.width:
+        smallest = config.views.spans(config.data.size)[-1].size
+        if network.any_size and tried(self.backbone, config.model.backbone, smallest).width != self.width:
             raise UserError(f"The backbone {config.model.backbone} gives smaller views features of another width.")
         seed_torch(config.seed, "objective")
         self.objective = registry.objectives[config.objective.name](config.objective, self)
@@ -75,10 +75,10 @@ class Learner(nn.Module):
         """The network that is scored and saved."""
         return self.objective.scored() or self.backbone
 
-    @property
-    def has_replaced_backbone(self) -> bool:
-        """Whether a method has made it another network than `model.backbone` names."""
-        return structure(self.backbone) != self._as_built
+    def description(self, white: int | None, started: int) -> Description:
+        """Describe `encoder` once that many tasks have been started. A method may have made another network of it."""
+        methods = Methods.of(self.config.model_dump(mode="json"), self.classes, self.tasks, started)
+        return Description.of(self.config, white, methods if structure(self.encoder) != self._as_built else None)
 
     def settle(self) -> None:
         """Note the parameters, which stay the same until a task starts. A step asks for them several times."""

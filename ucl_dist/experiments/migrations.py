@@ -1,18 +1,21 @@
 """Everything that is known about earlier stored formats. All other code sees only today's.
 
-Files are upgraded as they are read, and rewritten only when their run is started again. Shard manifests, tickets and
-exports of format 1 only lack entries that have defaults.
+Files are upgraded as they are read, and rewritten only when their run is started again. Earlier shard manifests and
+tickets only lack entries that have defaults.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Set
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ucl_dist.config import Config
+from ucl_dist.config.layering import Stack
+from ucl_dist.config.presets import Layer
 from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree
 from ucl_dist.config.usage import ANYTHING, PREDICTOR, PROJECTOR, unused_keys
+from ucl_dist.config.validation import validated
 from ucl_dist.data.samples import Drawing, by_class, grouped
 from ucl_dist.evaluation.change import COLLAPSED, has_collapsed
 from ucl_dist.evaluation.metrics import mean
@@ -30,8 +33,12 @@ from ucl_dist.experiments.identity import (
     UNCORRECTED,
     Identity,
 )
+from ucl_dist.models.description import Description, Methods, Network, Preprocessing
 from ucl_dist.runtime.seeds import generator
 from ucl_dist.runtime.storage import digest, read_text
+
+if TYPE_CHECKING:
+    from ucl_dist.experiments.registry import Registry
 
 Record = dict[str, Any]
 
@@ -164,6 +171,35 @@ def _with_backward_crops(counts: Record, run: Record) -> Record:
         return {**entry, "backward_crops": entry["crops"] if is_known else None}
 
     return {**counted(counts), "evaluations": [counted(one) for one in counts["evaluations"]]}
+
+
+def encoder(
+    header: Record, name: str, tensors: Set[str], tree: Tree, is_joint: bool, registry: "Registry"
+) -> Description:
+    """Describe a run's encoder from before format 4 as the run trained it. `tree` is the run's config."""
+    from ucl_dist.models.backbones import build_backbone
+
+    config = validated(Config, {**tree, "objective": {"name": ""}, "strategies": {}})
+    knows_tasks = config.stream.mode == "offline" and not is_joint
+    network = Network.of(config, blank=True)
+    is_replaced = header.get("replaced")
+    if is_replaced is None and network.is_among(registry.backbones):  # at first, only the tensors' names showed it
+        is_replaced = not tensors <= build_backbone(registry.backbone(network.model), network).state_dict().keys()
+    started = int(name.removeprefix("task-")) + 1 if name.startswith("task-") and knows_tasks else 0
+    methods = Methods.of(tree, header.get("classes", 2), header.get("tasks", max(1, started)), started)
+    return Description.of(config, None, methods if is_replaced else None)
+
+
+def export(record: Record, script: str) -> Description:
+    """Describe an export of format 2. Only the text of its load.py shows a ResNet's normalisation and activation."""
+    keys = Stack()
+    keys.set(record["network"], Layer("the export", "weights", {}))
+    model = keys.tree["model"]
+    if model["backbone"] == "resnet18":
+        model["norm"] = "group" if "torch.nn.GroupNorm(" in script else "batch"
+        model["activation"] = "mish" if "torch.nn.Mish(" in script else "relu"
+    preprocessing = {name: record[name] for name in Preprocessing.model_fields}
+    return validated(Description, {"preprocessing": preprocessing, "network": {"model": model, "size": record["size"]}})
 
 
 def config_tree(tree: Tree) -> Tree:

@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,8 +14,10 @@ from typing import Any
 import yaml
 
 from ucl_dist.config import Config
-from ucl_dist.config.schema import Data
-from ucl_dist.config.text import Tree, parse_tree
+from ucl_dist.config.layering import Stack
+from ucl_dist.config.presets import Layer
+from ucl_dist.config.schema import DEFAULTS, Data
+from ucl_dist.config.text import Tree, flatten, parse_override, parse_tree
 from ucl_dist.data.shards.manifest import Manifest, load_manifest
 from ucl_dist.data.shards.prepared import Past
 from ucl_dist.data.sources import layouts
@@ -23,8 +26,8 @@ from ucl_dist.experiments import migrations
 from ucl_dist.experiments.identity import Identity, differences, experiment, identity_hash
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.runtime.errors import UserError, listing
-from ucl_dist.runtime.locks import is_locked
-from ucl_dist.runtime.storage import read_json, read_text, write_json, write_text, writing
+from ucl_dist.runtime.locks import is_locked, locked
+from ucl_dist.runtime.storage import clearing_partials, read_json, read_text, write_json, write_text, writing
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,8 @@ EVALUATION_FORMAT = 1
 RUNS = Path("runs")
 START = "untrained"  # the starting encoder's name, whether or not it is pretrained
 FOLDERS = ("checkpoints", "encoders", "plugins", "scores", "evaluations")
+COMMAND = Layer("the command line", "command", {})
+OPEN_SECTIONS = ("model.args", "views.groups")  # whose keys the user names
 
 Results = dict[str, Any]
 
@@ -56,6 +61,14 @@ class Run:
     def lock(self) -> Path:
         return self.path / ".lock"
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the folder's one writer. At the end, remove the partial files that killed writers left in it."""
+        with locked(self.lock, refusal=f"Another process is running {self.path}."), ExitStack() as stack:
+            for name in (".", *FOLDERS):
+                stack.enter_context(clearing_partials(self.path / name))
+            yield
+
     @property
     def alarm(self) -> Path:
         """It says what is wrong with the newest encoder, while the run has not finished."""
@@ -75,7 +88,7 @@ class Run:
 
     @property
     def inherited(self) -> Path:
-        """The hashes of the images that its starting weights were trained on, where those are a run's."""
+        """The hashes of the images that its starting weights were trained on, where a run or an export knows them."""
         return self.path / "inherited.npy"
 
     @property
@@ -184,6 +197,28 @@ class Run:
         if copies:
             tree["plugins"] = [str(self.path / copy) for copy in copies]
         return tree
+
+    def stored_stack(
+        self, own: Tree | None = None, overrides: Sequence[str] = (), may_change: tuple[str, ...] = ()
+    ) -> Stack:
+        """Stack the run's config, then the command's `own` keys, then the user's.
+
+        Where config.yaml has been edited, what the run recorded of its training and its scoring counts.
+        """
+        recorded = {**(self.results()["scoring"] if self.finished else {}), **self.identity()}
+        recorded = {key: value for key, value in recorded.items() if key in DEFAULTS or key.startswith(OPEN_SECTIONS)}
+        stack = Stack()
+        stack.set(self.config_tree(), COMMAND)
+        for section in OPEN_SECTIONS:
+            stack.clear(section)
+        stack.set({**recorded, **(own or {})}, COMMAND)
+        for override in map(parse_override, overrides):
+            for key in flatten(override):
+                if not key.startswith(may_change):
+                    keys = [f"{name}*" if name.endswith(".") else name for name in may_change]
+                    raise UserError(f"{key} cannot change after training. Here you can set {listing(keys, 30)}.")
+            stack.set(override, COMMAND)
+        return stack
 
     def _written_config(self) -> Tree:
         path = self.path / "config.yaml"

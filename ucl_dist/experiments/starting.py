@@ -1,6 +1,7 @@
 """What starting weights bring to a config: their file, their network and their normalisation."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,17 +15,20 @@ from ucl_dist.config.presets import Layer
 from ucl_dist.config.schema import Model
 from ucl_dist.config.text import Tree
 from ucl_dist.config.validation import validated
+from ucl_dist.experiments.encoder_files import read_encoder
+from ucl_dist.experiments.identity import differences, in_words
 from ucl_dist.experiments.runs import Run
+from ucl_dist.models.description import CONFIG_KEYS, Description
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.storage import file_digest, file_stamp, read_text
 
 if TYPE_CHECKING:
     from ucl_dist.experiments.registry import Registry
 
+log = logging.getLogger(__name__)
+
 START = ("model.backbone", "model.pretrained", "model.weights")
-NETWORK = ("model.backbone", "model.stem", "model.width", "model.blocks", "model.args")
 NORMALISATION = ("views.mean", "views.std")
-FRAMING = ("data.size", "eval.crop")
 BESIDE = ("preprocessing.json", "preprocessor_config.json", "config.json")  # ours, and the Hugging Face hub's
 
 
@@ -53,7 +57,7 @@ def with_starting_weights(
     if "model.weights_checksum" in stack.sources and not stack.sources["model.weights_checksum"].is_users:
         stack.clear("model.weights_checksum")
     spec = _spec(stack)
-    weights = find_weights(spec.weights) if spec.weights else None
+    weights = find_weights(spec.weights, registry) if spec.weights else None
     is_named = registry.backbone(spec).names_weights and "model.pretrained" not in stack.sources
     if not (weights or spec.pretrained or is_named):
         return stack
@@ -62,9 +66,10 @@ def with_starting_weights(
     if weights:
         keeps_network = "model.backbone" in stack.sources and stack.sources["model.backbone"].is_users
         others = keeps_network and weights.keys.get("model.backbone") != spec.backbone
-        # A public benchmark fixes what the encoder sees.
-        skipped = (*(NETWORK if others else ()), *(() if adapting_presets(named) else FRAMING))
-        keys.update((key, value) for key, value in weights.keys.items() if not key.startswith(skipped))
+        brought: tuple[str, ...] = (*NORMALISATION, *(() if others else ("model.",)))
+        if adapting_presets(named):  # a public benchmark fixes what the encoder sees
+            brought += tuple(CONFIG_KEYS.values())
+        keys.update((key, value) for key, value in weights.keys.items() if key.startswith(brought))
     layer = Layer("the starting weights", "weights", keys)
     stack = stacked(named, overrides, layer)
     if weights:
@@ -89,13 +94,10 @@ def _normalise(stack: Stack, registry: "Registry") -> None:
     stack.notes.append(f"Pixels are normalised with {' and '.join(values)}, from {' and '.join(sources)}.")
 
 
-def find_weights(path: Path) -> Weights:
+def find_weights(path: Path, registry: "Registry") -> Weights:
     """`path` is a file, an export, a run, or a folder with one safetensors file."""
     if Run(path).exists:
-        return _of_run(Run(path), Run(path).encoder_name("last"))
-    parent = run_of(path)
-    if parent:
-        return _of_run(parent, path.stem)
+        path = Run(path).encoder(Run(path).encoder_name("last"))
     if path.is_dir():
         files = sorted(path.glob("*.safetensors"))
         if len(files) != 1:
@@ -103,26 +105,40 @@ def find_weights(path: Path) -> Weights:
         [path] = files
     if not path.is_file():
         raise UserError(f"model.weights: there is no file {path}.")
+    saved = read_encoder(path, registry)
+    if saved:
+        return Weights(path, config_keys(saved.description, registry))
     records = [_metadata(path)]
     if path.stem in ("backbone", "model", "pytorch_model"):  # any other file may lie beside another model's records
         records += [_json(path.with_name(name)) for name in BESIDE]
     return Weights(path, next(filter(None, map(_recorded, records)), {}))
 
 
-def run_of(file: Path) -> Run | None:
-    """The run whose encoder it is."""
-    run = Run(file.parent.parent)
-    return run if file.is_file() and file.parent.name == "encoders" and run.exists else None
+def config_keys(description: Description, registry: "Registry") -> Tree:
+    """Return the keys with which a run's starting encoder gives the described one's features."""
+    from ucl_dist.models.backbones import any_size_keys
+
+    network = description.network
+    keys = {**description.preprocessing.config_keys(), **network.config_keys()}
+    if network.any_size and network.is_among(registry.backbones):
+        keys.update(any_size_keys(registry.backbone(network.model), network))
+    return keys
 
 
-def _of_run(run: Run, name: str) -> Weights:
-    from ucl_dist.engine import checkpoints
-
-    checkpoints.read(run.encoder(name))  # which refuses a damaged one
-    record = run.record()
-    keys = {**record["scoring"], **record["identity"]}
-    wanted = (*NETWORK, *NORMALISATION, *FRAMING)
-    return Weights(run.encoder(name), {key: value for key, value in keys.items() if key.startswith(wanted)})
+def note_departures(file: Path, own: Description, registry: "Registry") -> None:
+    """Warn if a run's starting encoder gives other features than the saved encoder whose weights it takes."""
+    saved = read_encoder(file, registry)
+    if saved is None:
+        return
+    lines = in_words(differences(config_keys(saved.description, registry), config_keys(own, registry)))
+    there = saved.description.preprocessing.white
+    now = own.preprocessing.white
+    if there and now and there != now:
+        lines.append(f"white in deep images: {there} there, {now} now. To keep it, set data.range=[0,{there}]")
+    if saved.description.methods:
+        lines.append("a method had made another network of the backbone, and only the backbone is taken")
+    if lines:
+        log.warning("%s", "\n  ".join([f"This run starts with other features than {file} gives:", *lines]))
 
 
 def _recorded(record: dict[str, Any]) -> Tree:
@@ -131,9 +147,8 @@ def _recorded(record: dict[str, Any]) -> Tree:
     if not mean or not std:
         return {}
     keys = {"views.mean": mean, "views.std": std}
-    if "max_side" in record:  # an export
+    if "max_side" in record:  # an export of format 1
         keys.update({"data.size": record["size"], "eval.crop": record["crop"]})
-        keys.update((key, value) for key, value in record.get("network", {}).items() if key.startswith(NETWORK))
     return keys
 
 

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ucl_dist.config.schema import Model
+from ucl_dist.config.text import flatten
+from ucl_dist.models.description import Network
 from ucl_dist.models.dropout import KeyedDropout
 from ucl_dist.models.weights import State, load_file
 from ucl_dist.runtime.errors import UserError
@@ -34,8 +36,11 @@ class Backbone:
     names_weights: bool = False  # so that `model.pretrained` need not be set
     revision: int = 1
 
-    def sized(self, spec: Model, size: int) -> Model:
-        return spec.model_copy(update={"args": {**self.size_arguments(spec, size), **spec.args}})
+    def spec_of(self, network: Network) -> Model:
+        """Return the network's `model` section with all the arguments that it is built with. The user's own win."""
+        spec = network.model
+        for_views = self.any_size_arguments(spec) if network.any_size else {}
+        return spec.model_copy(update={"args": {**self.size_arguments(spec, network.size), **for_views, **spec.args}})
 
 
 def architecture(spec: Model) -> str:
@@ -56,12 +61,12 @@ def batch_norms(network: nn.Module) -> list[_BatchNorm]:
     return [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
 
 
-def build_backbone(backbone: Backbone, spec: Model, size: int, any_size: bool = False) -> nn.Module:
-    """For inputs of that size, with its starting weights."""
-    if any_size:
-        spec = spec.model_copy(update={"args": {**backbone.any_size_arguments(spec), **spec.args}})
+def build_backbone(backbone: Backbone, described: Network) -> nn.Module:
+    """Build the network, with any starting weights that it names. Training and all loading go through this."""
+    spec = described.model
+    size = described.size
     try:
-        network = backbone.build(backbone.sized(spec, size))
+        network = backbone.build(backbone.spec_of(described))
     except (OSError, RuntimeError, TypeError, ValueError, AssertionError) as error:
         if spec.pretrained and isinstance(error, OSError | RuntimeError):
             raise UserError(
@@ -74,6 +79,35 @@ def build_backbone(backbone: Backbone, spec: Model, size: int, any_size: bool = 
             raise UserError(f"{spec.weights} has gone, or is not the file with model.weights_checksum.")
         load_file(network, spec.weights, spec.weights_prefix, backbone.adapted)
     return network
+
+
+@torch.no_grad()
+def takes(network: nn.Module, size: int) -> bool:
+    """Return whether a network in evaluation mode runs on images of that size."""
+    try:
+        network(torch.zeros(1, 3, size, size, dtype=next(network.parameters()).dtype))
+    except (RuntimeError, AssertionError, ValueError):
+        return False
+    return True
+
+
+@torch.no_grad()
+def any_size_keys(backbone: Backbone, network: Network) -> dict[str, object]:
+    """Return the keys that smaller views need, if they change the features of full-sized images too.
+
+    They do in a ViT whose patch does not divide the size: it then pads an image, which it would otherwise crop.
+    """
+    spec = network.model
+    arguments = {name: value for name, value in backbone.any_size_arguments(spec).items() if name not in spec.args}
+    if not arguments:
+        return {}
+    with torch.random.fork_rng([]):
+        image = torch.randn(1, 3, network.size, network.size)
+        fixed = build_backbone(backbone, network.model_copy(update={"any_size": False})).eval()
+        flexible = build_backbone(backbone, network.model_copy(update={"any_size": True})).eval()
+    flexible.load_state_dict(fixed.state_dict())
+    are_alike = takes(fixed, network.size) and fixed(image).equal(flexible(image))
+    return {} if are_alike else flatten(arguments, "model.args.")
 
 
 class Trial(NamedTuple):

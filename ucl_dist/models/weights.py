@@ -69,7 +69,7 @@ def load_file(network: nn.Module, path: Path, prefix: str | None, adapted: Calla
     named = "".join(f"{name}." for name in (prefix or "").split(".") if name and name not in WRAPPERS)
     prefix = _prefix(tensors, network, path) if prefix is None else named
     own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-    heads = load_whole(network, _adapted(own, network, adapted), str(path))
+    heads = load_whole(network, fitted(own, network, adapted), str(path))
     others = {".".join(key.split(".")[: max(1, prefix.count("."))]) for key in tensors if not key.startswith(prefix)}
     left_out = sorted({*others, *(prefix + name for name in heads)})
     log.info(
@@ -80,8 +80,8 @@ def load_file(network: nn.Module, path: Path, prefix: str | None, adapted: Calla
     )
 
 
-def _adapted(state: State, network: nn.Module, adapted: Callable[[State, Any], State]) -> State:
-    """Only what does not fit as it is. If that fails too, the weights are refused for what they are."""
+def fitted(state: State, network: nn.Module, adapted: Callable[[State, Any], State]) -> State:
+    """Adapt weights that do not fit as they are. If that fails, return them unchanged, to be refused."""
     if not _misfits(network, state):
         return state
     try:

@@ -1,5 +1,6 @@
 """Files that are whole or absent, and carry a format version."""
 
+import glob
 import hashlib
 import io
 import json
@@ -32,11 +33,14 @@ def aside(path: Path) -> Path:
 
 
 @contextmanager
-def clearing_partials(folder: Path) -> Iterator[None]:
-    """After some long work, remove what killed writers left: partial files that nobody has touched meanwhile."""
+def clearing_partials(folder: Path, name: str | None = None) -> Iterator[None]:
+    """After some long work, remove what killed writers left: partial files that nobody has touched meanwhile.
+
+    With a `name`, only the partial files of that one file are removed.
+    """
     started = time.time()
     yield
-    for path in folder.glob(".*.partial"):
+    for path in folder.glob(f".{glob.escape(name)}.*.partial" if name else ".*.partial"):
         with suppress(OSError):
             if path.stat().st_mtime < started:
                 path.unlink()

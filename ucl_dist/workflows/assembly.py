@@ -31,6 +31,8 @@ from ucl_dist.experiments.finding import check_data
 from ucl_dist.experiments.identity import Identity, identify, scoring_of
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.starting import note_departures
+from ucl_dist.models.description import Description, white_of
 from ucl_dist.runtime.console import not_in_silence, silently
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import sharing
@@ -66,6 +68,10 @@ class Assembly:
         self.pauses = record.get("pauses", [])
         self.has_checkpoint = ranks.on_main(lambda: any(run.path.glob("checkpoints/*.safetensors")))
         self.inherited = ranks.on_main(lambda: inherited_hashes(run, self.config))
+        start = self.config.model.weights
+        if start and not record:
+            own = Description.of(self.config, white_of(self.prepared.manifest))
+            ranks.on_main(lambda: note_departures(start, own, Registry(self.config.plugins)))
         return record
 
     @cached_property

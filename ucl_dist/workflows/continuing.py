@@ -14,10 +14,9 @@ from ucl_dist.experiments.registry import TABLES, Registry
 from ucl_dist.experiments.runs import Run
 from ucl_dist.experiments.staging import Stage
 from ucl_dist.runtime.errors import UserError, listing
-from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.signals import Signals
 from ucl_dist.workflows.assembly import Assembly
-from ucl_dist.workflows.saved import needs_plugin, stored_stack
+from ucl_dist.workflows.saved import needs_plugin
 from ucl_dist.workflows.trackers import check_trackers
 from ucl_dist.workflows.training import Work, is_done, show
 
@@ -47,7 +46,7 @@ def continue_run(
     with ExitStack() as stack:
 
         def claim() -> None:
-            stack.enter_context(locked(run.lock, refusal=f"Another process is running {run.path}."))
+            stack.enter_context(run.claimed())
             stage.commit()  # if the last one was killed in the midst of that
 
         ranks.on_main(claim)
@@ -86,7 +85,7 @@ def config_to_continue(run: Run, overrides: Sequence[str], plugins: Sequence[Pat
         "data.loader": record["starts"][-1]["loader"],  # the other one might give other pixels
         "train.precision": record["identity"]["train.precision"],
     }
-    config = checked(stored_stack(run, own, overrides, MAY_CHANGE).tree)
+    config = checked(run.stored_stack(own, overrides, MAY_CHANGE).tree)
     changes = differences(run.identity_as_today(config), experiment(config), shared_keys_only=True)
     changes = {key: pair for key, pair in changes.items() if key != "data.tasks"}
     if changes:

@@ -24,7 +24,8 @@ from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.workflows.saved import MAY_CHANGE, load_backbone, note_revisions, stored_config, stored_reading
+from ucl_dist.workflows.encoder import load_from_run
+from ucl_dist.workflows.saved import MAY_CHANGE, note_revisions, stored_config
 from ucl_dist.workflows.spool import spooling
 
 SORTED = 200_000  # a folder's files are put in order this many at a time
@@ -57,13 +58,16 @@ def embed(
     ranks = Ranks(config.train)
     if own_process:
         keep_freed_memory(True)
-    backbone = load_backbone(run, name, plugins)
+    encoder = load_from_run(run, name, plugins, config)
+    notes = {"run": run.record()["id"], "encoder": name, "checksum": encoder.checksum, "precision": ranks.precision}
+    reading = encoder.description.preprocessing.reading
+    backbone = encoder.backbone
     place(backbone, ranks.device, ranks.dtype)
     items = _items(source)
     size = BATCHES * config.eval.batch * ranks.size
 
     with ExitStack() as stack:
-        loader = stack.enter_context(closing(_Loader(config, stored_reading(run, config), ranks.device)))
+        loader = stack.enter_context(closing(_Loader(config, reading, ranks.device)))
         spool = stack.enter_context(spooling(out)) if ranks.is_main else None
         rounds = iter(lambda: ranks.on_main(lambda: list(islice(items, size))), [])
         encoded = []
@@ -77,7 +81,7 @@ def embed(
                 if spool:
                     spool.add(rows[:, :-1], batch.ends, rows[:, -1] == 0)
         if spool:
-            spool.write(out, {"run": run.record()["id"], "encoder": name, "precision": ranks.precision}, source)
+            spool.write(out, notes, source)
     return out
 
 

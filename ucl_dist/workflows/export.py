@@ -10,26 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
-from torch import Tensor, nn
 
-from ucl_dist.config import Config
-from ucl_dist.config.text import flatten
 from ucl_dist.data.sources import decode
 from ucl_dist.data.sources.layouts import read_catalog
 from ucl_dist.engine import checkpoints
+from ucl_dist.experiments.encoder_files import SCRIPT, TRAINED_ON, WEIGHTS
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run, target_of
-from ucl_dist.experiments.starting import NETWORK
-from ucl_dist.models.backbones import structure
-from ucl_dist.runtime.storage import digest
+from ucl_dist.models.description import Description, white_of
+from ucl_dist.runtime.storage import digest, file_digest, replacing, write_text
 from ucl_dist.workflows import onnx
-from ucl_dist.workflows.exported import FIRST_LINE, ExportFolder
-from ucl_dist.workflows.saved import Opened, load_backbone, note_revisions, opened, stored_config, stored_reading
+from ucl_dist.workflows.encoder import Encoder, load_from_run
+from ucl_dist.workflows.exported import FIRST_LINE, replacing_export
+from ucl_dist.workflows.saved import Opened, note_revisions, opened, stored_config, trained_hashes
 
 log = logging.getLogger(__name__)
 
-EMBEDDINGS_FORMAT = 1
+EMBEDDINGS_FORMAT = 2  # which adds `checksum`
 SNIPPET = '''{first_line} an image file or a Pillow image."""
 
 import json
@@ -37,17 +34,21 @@ from pathlib import Path
 
 import torch
 import torchvision
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 HERE = Path(__file__).parent
 STEPS = json.loads((HERE / "preprocessing.json").read_text())
+CHECKSUM = "{checksum}"
 
 
 def load_model():
 {build}
-    model.load_state_dict(load_file(HERE / "backbone.safetensors"))
+    with safe_open(HERE / "backbone.safetensors", "pt") as file:
+        if STEPS["checksum"] != CHECKSUM or CHECKSUM not in str(file.metadata()):
+            raise RuntimeError("The files in this folder are of different encoders. Export it again.")
+        model.load_state_dict({{name: file.get_tensor(name) for name in file.keys()}})
     return model.eval()
 
 
@@ -78,34 +79,47 @@ def export(
     run = Run(path)
     config = stored_config(run, on, overrides, plugins)
     name = run.encoder_name(task)
-    backbone = load_backbone(run, name, plugins)
+    encoder = load_from_run(run, name, plugins, config)
     out = out or run.path / "export" / name
     note_revisions(run)
     arrays = {}
     if embeddings:
         with opened(run, config, own_data=on is None) as data:
-            arrays = _embeddings(data.placed(copy.deepcopy(backbone)), data)
+            arrays = _embeddings(encoder, data)
+    if on:  # the keys that say how to read those images are not the encoder's
+        own = stored_config(run).data
+        encoder = encoder.reading_with(max_side=own.max_side, range=own.range, bands=own.bands)
     if int(os.environ.get("RANK", 0)) > 0:
         return out
 
-    weights = {k: (v.float() if v.is_floating_point() else v).contiguous() for k, v in backbone.state_dict().items()}
-    folder = ExportFolder(out, _record(run, name, weights, config, stored_config(run) if on else config))
-    lines = _source(backbone, config, Registry(plugins))
-    wanted = {"backbone.safetensors": True, "load.py": lines, "backbone.onnx": with_onnx, _name(on): embeddings}
-    folder.clear_for([file for file in wanted if wanted[file]])
-    with folder.file("backbone.safetensors") as partial:
-        partial.write_bytes(safetensors.torch.save(weights))
-    if lines:
-        with folder.file("load.py") as partial:
-            partial.write_text(_snippet(lines), encoding="utf-8")
-    else:
+    weights = encoder.exported_weights()
+    description = encoder.description
+    checksum = encoder.checksum
+    source = {"run": run.path.resolve().name, "id": run.record()["id"], "task": name}
+    record = {
+        **description.preprocessing.model_dump(mode="json"),
+        "network": description.network.config_keys(),
+        "source": {**source, "sha256": checkpoints.checksum(weights)},
+        "checksum": checksum,
+    }
+    header = {"description": description.model_dump(mode="json"), "checksum": checksum}
+    hashes = trained_hashes(run)
+    script = _script(description, checksum, Registry(plugins))
+    with replacing_export(out, record) as stage:
+        if hashes is not None:
+            with replacing(stage / TRAINED_ON) as partial, partial.open("wb") as file:
+                np.save(file, hashes)
+            header["trained_on"] = file_digest(stage / TRAINED_ON)
+        checkpoints.write_encoder(stage / WEIGHTS, weights, header)
+        if script:
+            write_text(stage / SCRIPT, script)
+        if with_onnx:
+            checkpoints.write(stage / "backbone.onnx", onnx.as_onnx(encoder))
+        if embeddings:
+            with replacing(stage / _name(on)) as partial, partial.open("wb") as file:
+                np.savez(file, allow_pickle=False, format=EMBEDDINGS_FORMAT, **arrays)
+    if not script:
         log.warning("Neither torchvision nor timm has this network, so there is no load.py. Use ucl_dist.load_encoder.")
-    if with_onnx:
-        with folder.file("backbone.onnx") as partial:
-            onnx.write_onnx(backbone, config.data.size, partial)
-    if embeddings:
-        with folder.file(_name(on)) as partial, partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, format=EMBEDDINGS_FORMAT, **arrays)
     log.info("Wrote %s, from %s.", out, name)
     return out
 
@@ -118,40 +132,21 @@ def _name(on: str | None) -> str:
     return f"embeddings-{target.name}{f'-{digest(str(target))[:6]}' if target.is_absolute() else ''}.npz"
 
 
-def _record(run: Run, name: str, weights: dict[str, Tensor], config: Config, own: Config) -> dict[str, Any]:
-    """`own` is the config of the run's own data."""
-    values = flatten(config.model_dump(mode="json"))
-    reading = {
-        key: list(value) if isinstance(value, tuple) else value
-        for key, value in stored_reading(run, own)._asdict().items()
-    }
-    source = {"run": run.path.resolve().name, "id": run.record()["id"], "task": name}
-    return {
-        **reading,
-        "crop": config.eval.crop,
-        "size": config.data.size,
-        **{key: values[f"views.{key}"] for key in ("interpolation", "mean", "std")},
-        "network": {key: value for key, value in values.items() if key.startswith(NETWORK)},
-        "source": {**source, "sha256": checkpoints.checksum(weights)},
-    }
-
-
-def _snippet(lines: list[str]) -> str:
+def _script(description: Description, checksum: str, registry: Registry) -> str | None:
+    """Return the text of a load.py that builds this encoder without ucl-dist, if a library has its network."""
+    kind = registry.backbone(description.network.model)
+    if kind.source is None or description.methods:
+        return None
+    build = "\n".join(f"    {line}" for line in kind.source(kind.spec_of(description.network)))
     decoding = inspect.getsource(decode).partition("\n")[2]
-    return SNIPPET.format(first_line=FIRST_LINE, decoding=decoding, build="\n".join(f"    {line}" for line in lines))
+    return SNIPPET.format(first_line=FIRST_LINE, decoding=decoding, build=build, checksum=checksum)
 
 
-def _source(backbone: nn.Module, config: Config, registry: Registry) -> list[str]:
-    """Lines that build this network without ucl-dist, if there are any."""
-    kind = registry.backbone(config.model)
-    spec = kind.sized(config.model.without_weights(), config.data.size)
-    if kind.source is None or structure(kind.build(spec)) != structure(backbone):
-        return []
-    return kind.source(spec)
-
-
-def _embeddings(backbone: nn.Module, data: Opened) -> dict[str, Any]:
-    """Of the bank, as `train`, and of the test images, with labels and, for image files, paths."""
+def _embeddings(encoder: Encoder, data: Opened) -> dict[str, Any]:
+    """Embed the bank, as `train`, and the test images, with their labels and, for image files, their paths."""
+    backbone = data.placed(copy.deepcopy(encoder.backbone))
+    white = white_of(data.prepared.manifest) or encoder.description.preprocessing.white
+    checksum = encoder.reading_with(white=white).checksum
     samples = data.samples
     encoding = data.encoding
     splits = {"train": samples.bank, "test": samples.test}
@@ -166,4 +161,4 @@ def _embeddings(backbone: nn.Module, data: Opened) -> dict[str, Any]:
             paths = np.array([str(item) for items in parts for item in items])
             first = len(samples.labels) - len(paths)
             arrays.update({f"{split}_paths": paths[ids - first] for split, ids in splits.items()})
-    return {"classes": np.array(samples.classes), **arrays}
+    return {"classes": np.array(samples.classes), "checksum": checksum, **arrays}

@@ -1,62 +1,77 @@
 """An export's folder. Its record tells our files from a user's, and this encoder's from another's."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ucl_dist.experiments.encoder_files import EXPORT_FORMAT, RECORD, SCRIPT, WEIGHTS
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.runtime.storage import file_digest, read_json, replacing, write_json, writing
+from ucl_dist.runtime.locks import locked
+from ucl_dist.runtime.storage import clearing_partials, file_digest, read_json, write_json, writing
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2  # which adds `range`, `bands`, `white`, `network`, `source` and `files`
-RECORD = "preprocessing.json"
 FIRST_LINE = '"""`load_model()(preprocess(image)[None])` gives the features of'
+STAGE = ".exporting"
+LOCK = ".lock"
 
 
-class ExportFolder:
-    """What another encoder's export left there is deleted. A file of the user's is never replaced."""
+@contextmanager
+def replacing_export(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
+    """Yield a hidden folder to write the files to. The earlier export stays whole until all of them are written.
 
-    def __init__(self, path: Path, record: dict[str, Any]) -> None:
-        self.path = path
-        self._record = record
-        earlier = read_json(path / RECORD, FORMAT) if (path / RECORD).exists() else {}
-        self._files: dict[str, str] = earlier.get("files", {}) if earlier.get("format") != 1 else self._of_format_1()
-        self._is_stale = any(earlier.get(key) != value for key, value in record.items())
+    What another encoder's export left is then deleted. A file of the user's is never replaced.
+    """
+    stage = folder / STAGE
+    with (
+        locked(stage / LOCK, refusal=f"Another process is exporting to {folder}."),
+        clearing_partials(folder),
+        writing(folder),
+    ):
+        _commit(stage, folder)  # of an export that was killed
+        try:
+            yield stage
+            files = {path.name: file_digest(path) for path in stage.iterdir() if path.name != LOCK}
+            earlier, ours = _earlier_export(folder)
+            for name in files:
+                if (folder / name).exists() and name not in ours:
+                    raise UserError(f"{folder / name} is not as an export left it. Move it, or name another --out.")
+            kept = ours if earlier.get("checksum") == record["checksum"] else {}
+            files = dict(sorted({**kept, **files}.items()))
+            write_json(stage / RECORD, {"format": EXPORT_FORMAT, **record, "files": files})
+        finally:
+            _commit(stage, folder)
+            shutil.rmtree(stage, ignore_errors=True)
 
-    def _of_format_1(self) -> dict[str, str]:
-        files = [*self.path.glob("backbone.safetensors"), *self.path.glob("embeddings*.npz")]
-        files += [path for path in self.path.glob("load.py") if path.read_bytes().startswith(FIRST_LINE.encode())]
-        return {path.name: file_digest(path) for path in files}
 
-    def _is_ours(self, name: str) -> bool:
-        path = self.path / name
-        return path.is_file() and file_digest(path) == self._files.get(name)
+def _commit(stage: Path, folder: Path) -> None:
+    """Move a whole export into place, and delete an unfinished one.
 
-    def clear_for(self, names: list[str]) -> None:
-        for name in names:
-            if (self.path / name).exists() and not self._is_ours(name):
-                raise UserError(f"{self.path / name} is not as an export left it. Move it, or name another --out.")
-        if self._is_stale:
-            for name in filter(self._is_ours, [name for name in self._files if name == Path(name).name]):
-                if name not in names:
-                    log.info("Removing %s, which is of another encoder.", self.path / name)
-                with writing(self.path):
-                    (self.path / name).unlink()
-            self._files = {}
-        self._save()
+    Its record is written last and moves last, so this can be repeated from any point.
+    """
+    staged = [path for path in sorted(stage.iterdir()) if path.name not in (LOCK, RECORD)]
+    if not (stage / RECORD).exists():
+        for path in staged:
+            path.unlink()
+        return
+    stale = _earlier_export(folder)[1].keys() - read_json(stage / RECORD, EXPORT_FORMAT)["files"].keys()
+    for name in sorted(stale):
+        log.info("Removing %s, which is of another encoder.", folder / name)
+        (folder / name).unlink()
+    for path in (*staged, stage / RECORD):
+        path.replace(folder / path.name)
 
-    @contextmanager
-    def file(self, name: str) -> Iterator[Path]:
-        """A path to write it to."""
-        with replacing(self.path / name) as partial:
-            yield partial
-            with writing(self.path):
-                (self.path / name).unlink(missing_ok=True)
-            self._files[name] = file_digest(partial)
-            self._save()
 
-    def _save(self) -> None:
-        write_json(self.path / RECORD, {"format": FORMAT, **self._record, "files": self._files})
+def _earlier_export(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return its record, and the hashes of those of its files that are still as it left them."""
+    record = read_json(folder / RECORD, EXPORT_FORMAT) if (folder / RECORD).exists() else {}
+    if record.get("format") == 1:  # which did not list its files
+        files = [*folder.glob(WEIGHTS), *folder.glob("embeddings*.npz")]
+        files += [path for path in folder.glob(SCRIPT) if path.read_bytes().startswith(FIRST_LINE.encode())]
+        return record, {path.name: file_digest(path) for path in files}
+    listed = record.get("files", {})
+    present = {path.name: file_digest(path) for path in folder.iterdir() if path.name in listed and path.is_file()}
+    return record, {name: digest for name, digest in present.items() if digest == listed[name]}

@@ -90,8 +90,10 @@ class Loop:
         on_score: Listener,
         signals: Signals | None = None,
         gone: int = 0,
+        white: int | None = None,
     ) -> None:
-        """The images of the first `gone` tasks are not at hand."""
+        """The images of the first `gone` tasks are not at hand. `white` is that of the dataset's deep images."""
+        self._white = white
         self._gone = gone
         self._pace = Pace()
         self.trainer = trainer
@@ -194,10 +196,10 @@ class Loop:
         backbone = self.trainer.learner.encoder
         if not position.evaluations:
             start = baseline(backbone, self.trainer.encoding, self.samples)
-            self._keep_encoder(start, START)
+            self._keep_encoder(start, START, seen=0)
             self._on_score(self._evaluate(start, row=None, seen=0))
         for row in range(position.rows, self.stream.rows_due(position.iterations)):
-            self._keep_encoder(backbone, encoder_of(row))
+            self._keep_encoder(backbone, encoder_of(row), seen=row + 1)
             self._on_score(self._evaluate(backbone, row, seen=row + 1))
             [is_cheap] = self.ranks.highest([self.ranks.is_main and self._pace.is_due])
             if row < FEW_TASKS or is_cheap:
@@ -219,11 +221,10 @@ class Loop:
         self._journal.restart_clock()
         return position.evaluations[-1]
 
-    def _keep_encoder(self, backbone: nn.Module, name: str) -> None:
+    def _keep_encoder(self, backbone: nn.Module, name: str, seen: int) -> None:
         self._journal.flush()
-        learner = self.trainer.learner
-        state = {"steps": self.position.steps, "replaced": learner.has_replaced_backbone}
-        state.update(classes=learner.classes, tasks=learner.tasks)
+        description = self.trainer.learner.description(self._white, seen if self.config.knows_tasks else 0)
+        state = {"steps": self.position.steps, "description": description.model_dump(mode="json")}
         self.ranks.on_main(lambda: checkpoints.write_encoder(self.run.encoder(name), backbone.state_dict(), state))
 
     def _poll(self) -> None:

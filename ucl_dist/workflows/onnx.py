@@ -1,17 +1,18 @@
-"""A backbone as one ONNX file with a free batch dimension."""
+"""An encoder's backbone as one ONNX file with a free batch dimension."""
 
 import copy
 import logging
 import warnings
-from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
 
 from ucl_dist.runtime.errors import RunError, need
+from ucl_dist.workflows.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
+OPSET = 18  # the oldest that PyTorch's exporter writes
 TOLERANCE = 1e-3  # of the features' largest value
 
 
@@ -20,19 +21,24 @@ def check_installed() -> None:
         need(module, extra="onnx")
 
 
-def write_onnx(backbone: nn.Module, size: int, path: Path) -> None:
-    """From `pixels`, preprocessed, to `features`. It is run at other batch sizes than it was traced with."""
+def as_onnx(encoder: Encoder) -> bytes:
+    """Convert the way from preprocessed `pixels` to `features`, and check it at other batch sizes than the trace's."""
     import onnxruntime
 
-    network = copy.deepcopy(backbone).float().eval()
+    size = encoder.description.preprocessing.size
+    network = copy.deepcopy(encoder.backbone).float().eval()
     pixels = torch.randn(5, 3, size, size, generator=torch.Generator().manual_seed(0))
     try:
         with warnings.catch_warnings(action="ignore"):
-            names = {"input_names": ["pixels"], "output_names": ["features"]}
+            names = {"input_names": ["pixels"], "output_names": ["features"], "opset_version": OPSET}
             shapes = ({0: torch.export.Dim("batch")},)
             program = torch.onnx.export(network, (pixels[:2],), dynamic_shapes=shapes, verbose=False, **names)  # type: ignore[arg-type]
         assert program is not None
-        content = program.model_proto.SerializeToString()
+        model = program.model_proto
+        _remove_notes(model)
+        model.metadata_props.add(key="checksum", value=encoder.checksum)
+        model.metadata_props.add(key="preprocessing", value=encoder.description.preprocessing.model_dump_json())
+        content = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         outputs = [session.run(None, {"pixels": batch.numpy()})[0] for batch in pixels.split([1, 4])]
     except Exception as error:  # the exporter and the runtime fail in many ways
@@ -43,4 +49,14 @@ def write_onnx(backbone: nn.Module, size: int, path: Path) -> None:
     if not difference <= TOLERANCE:
         raise RunError(f"onnxruntime's features differ from PyTorch's by {difference:.1e} of the largest.")
     log.info("onnxruntime agrees with PyTorch to %.0e of the largest feature.", difference)
-    path.write_bytes(content)
+    return content
+
+
+def _remove_notes(part: Any) -> None:
+    """Remove the exporter's notes from a part of a model and from all within it. They name local source files."""
+    for field, value in part.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            part.ClearField(field.name)
+        elif field.message_type:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _remove_notes(inner)

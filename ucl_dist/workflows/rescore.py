@@ -26,7 +26,8 @@ from ucl_dist.runtime.console import console
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, file_digest, read_json, write_json
 from ucl_dist.workflows.baseline import baseline
-from ucl_dist.workflows.saved import Opened, load_backbone, note_revisions, opened, stored_config
+from ucl_dist.workflows.encoder import load_from_run
+from ucl_dist.workflows.saved import Opened, note_revisions, opened, stored_config
 from ucl_dist.workflows.scoring import images_of
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ def rescore(run: Run, request: Request) -> Results:
     config = request.config(run)
     name = run.encoder_name(request.task)
     note_revisions(run)
-    backbones = [load_backbone(run, which, request.plugins) for which in (name, START)]
+    backbones = [load_from_run(run, which, request.plugins, config).backbone for which in (name, START)]
     if on:  # of a network with columns, only the newest has a meaning on other data
         backbones = [nn.Sequential(backbone) for backbone in backbones]
     if (request.linear or request.cassle) and has_task_networks(backbones[0]):

@@ -1,4 +1,4 @@
-"""A run's saved encoders, and the data to use them on. No plug-in is imported unless the caller names it."""
+"""A saved run's config, and the data to use its encoders on. No plug-in is imported unless the caller names it."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -6,63 +6,33 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from ucl_dist.config import Config
-from ucl_dist.config.layering import Stack
-from ucl_dist.config.presets import Layer
 from ucl_dist.config.schema import DEFAULTS
-from ucl_dist.config.text import Tree, flatten, parse_override
+from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.validation import validated
 from ucl_dist.data.samples import Samples, select
 from ucl_dist.data.shards.build import prepare
-from ucl_dist.data.shards.manifest import Manifest, reading_of
+from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.data.shards.prepared import Prepared
-from ucl_dist.data.sources.decode import DEEPEST, Reading
 from ucl_dist.data.sources.layouts import layout_of
 from ucl_dist.data.views.pixels import Pixels
-from ucl_dist.engine import checkpoints
 from ucl_dist.engine.encoding import Encoding
-from ucl_dist.engine.learner import Learner, load_weights, place
+from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments import migrations
+from ucl_dist.experiments.encoder_files import exported_hashes, run_of
 from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, JOINT, data_of, superseded
-from ucl_dist.experiments.loading import checked
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.experiments.runs import START, Run
-from ucl_dist.experiments.starting import run_of
-from ucl_dist.models.backbones import build_backbone
+from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError, listing, unknown
 
 log = logging.getLogger(__name__)
 
-COMMAND = Layer("the command line", "command", {})
-OPEN_SECTIONS = ("model.args", "views.groups")  # whose keys the user names
 MAY_CHANGE = ("data.", "eval.", "train.device")
-
-
-def stored_stack(run: Run, own: Tree, overrides: Sequence[str], may_change: tuple[str, ...]) -> Stack:
-    """The run's config, then the command's `own` keys, then the user's.
-
-    Where config.yaml has been edited, what the run recorded of its training and its scoring counts.
-    """
-    recorded = {**(run.results()["scoring"] if run.finished else {}), **run.identity()}
-    recorded = {key: value for key, value in recorded.items() if key in DEFAULTS or key.startswith(OPEN_SECTIONS)}
-    stack = Stack()
-    stack.set(run.config_tree(), COMMAND)
-    for section in OPEN_SECTIONS:
-        stack.clear(section)
-    stack.set({**recorded, **own}, COMMAND)
-    for override in map(parse_override, overrides):
-        for key in flatten(override):
-            if not key.startswith(may_change):
-                keys = [f"{name}*" if name.endswith(".") else name for name in may_change]
-                raise UserError(f"{key} cannot change after training. Here you can set {listing(keys, 30)}.")
-        stack.set(override, COMMAND)
-    return stack
 
 
 def stored_config(
@@ -76,7 +46,11 @@ def stored_config(
     record = run.record()
     registry = Registry(plugins)
     identity = record["identity"]
+    manifest = run.manifest()
+    as_read = manifest.settings if manifest else run.config_tree()["data"]
+    reading = {f"data.{key}": as_read.get(key) for key in ("range", "bands")}
     own: Tree = {
+        **reading,
         "memory.policy": "none",
         "data.download": "false",
         "train.device": "auto",
@@ -91,18 +65,16 @@ def stored_config(
             raise unknown("dataset or folder", on, names)
         own.update((key, value) for key, value in DEFAULTS.items() if key.startswith("data."))
         # A user's own images are read as the run's were.
-        reading = {f"data.{key}": run.config_tree()["data"].get(key) for key in ("range", "bands")}
         own.update({"data.dataset": on} if on in names else {"data.root": on, "data.folders": "classes", **reading})
         own.update({"data.tasks": 1, **{key: identity[key] for key in ("data.size", "data.max_side")}})
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
         own["data.loader"] = loader  # the other one might give other pixels
-    tree = stored_stack(run, own, overrides, may_change).tree
+    tree = run.stored_stack(own, overrides, may_change).tree
     config = validated(
         Config, {**tree, "objective": {"name": identity["objective.name"]}, "strategies": {}, "plugins": []}
     )
     data = config.data if on else run.data_as_read(config.data)
-    manifest = run.manifest() if on else None
-    if manifest and manifest.is_deep:
+    if on and manifest and manifest.is_deep:
         data._least_white = manifest.white
     if data.dataset in registry.datasets:  # a plug-in's is asked for only when it is to be read
         data = registry.with_layout(data)
@@ -122,48 +94,8 @@ def note_revisions(run: Run) -> None:
         log.warning("%s was trained with %s, which has been corrected since.", run.path, listing(marks))
 
 
-def stored_reading(run: Run, config: Config) -> Reading:
-    """How the run's images became pixels. `config` may have another range, or other bands."""
-    manifest = run.manifest()
-    return reading_of(config.data, DEEPEST if manifest is None else manifest.white if manifest.is_deep else None)
-
-
-def load_backbone(run: Run, name: str, plugins: Sequence[Path] = ()) -> nn.Module:
-    """On the CPU, in evaluation mode."""
-    weights, state = checkpoints.read(run.encoder(name))
-    config = stored_config(run)
-    spec = config.model.without_weights()
-    registry = Registry(plugins)
-    if "/" not in spec.backbone and spec.backbone not in registry.backbones:
-        raise needs_plugin(run, f"The backbone {spec.backbone} is a plug-in's.")
-    backbone = build_backbone(registry.backbone(spec), spec, config.data.size)
-    if state.get("replaced") or not weights.keys() <= backbone.state_dict().keys():
-        backbone = _as_its_methods_made_it(run, name, state, plugins)
-    load_weights(backbone.to(next(iter(weights.values())).dtype), weights)
-    return backbone.requires_grad_(False).eval()
-
-
-def _as_its_methods_made_it(run: Run, name: str, state: dict[str, Any], plugins: Sequence[Path]) -> nn.Module:
-    """The methods start each task again, as they do when a run resumes."""
-    tree = stored_stack(run, {"run_dir": None}, (), ()).tree
-    registry = Registry(plugins)
-    methods = {*registry.objectives, *registry.strategies}
-    if not {tree["objective"]["name"], *tree["strategies"]} <= methods:
-        raise needs_plugin(run, "A method has replaced this run's backbone, and some of its methods are a plug-in's.")
-    # The dataset does not shape a network, and may be another plug-in's.
-    tree["data"] = {"size": tree["data"]["size"]}
-    if tree["memory"]["policy"] not in ("none", *registry.policies):
-        raise needs_plugin(run, "A method has replaced this run's backbone, and its memory policy is a plug-in's.")
-    config = checked({**tree, "plugins": list(plugins)})
-    started = int(name.removeprefix("task-")) + 1 if name != START and config.knows_tasks else 0
-    learner = Learner(config, registry, state.get("classes", 2), state.get("tasks", max(1, started)), blank=True)
-    for task in range(started):
-        learner.start_task(task)
-    return learner.backbone
-
-
-def needs_plugin(run: Run, reason: str) -> UserError:
-    copies = [run.path / copy for copy in run.record()["plugins"]]
+def needs_plugin(run: Run | None, reason: str) -> UserError:
+    copies = [run.path / copy for copy in run.record()["plugins"]] if run else []
     where = f"\nThe run keeps a copy, which you may read first: {listing(copies)}" if copies else ""
     return UserError(f"{reason} Loading a run runs no code, so name it: --plugin FILE.{where}")
 
@@ -196,7 +128,7 @@ def opened(run: Run, config: Config, own_data: bool) -> Iterator[Opened]:
     prepared = ranks.on_main(lambda: prepare(data, before_replacing=check))
     check(prepared.manifest)
     needs_all = not own_data and not layout_of(data).official
-    seen = ranks.on_main(lambda: _trained_hashes(run) if needs_all else _stored_inheritance(run))
+    seen = ranks.on_main(lambda: trained_hashes(run) if needs_all else _stored_inheritance(run))
     samples = select(prepared.manifest, config, migrations.drawing(run.record() if own_data else {}), seen)
     if not samples.classes:
         raise UserError("This needs labels, and there are none. Name a labelled set with data.labelled=, or --on.")
@@ -209,29 +141,34 @@ def opened(run: Run, config: Config, own_data: bool) -> Iterator[Opened]:
 
 
 def inherited_hashes(run: Run, config: Config) -> np.ndarray | None:
-    """Of the images that the starting weights were trained on, if they are another run's."""
-    parent = run_of(config.model.weights) if config.model.weights and not run.inherited.exists() else None
-    return _trained_hashes(parent) if parent else _stored_inheritance(run)
+    """Return the hashes of the images that the starting weights were trained on, if a run or an export knows them."""
+    file = config.model.weights
+    if file is None or run.inherited.exists():
+        return _stored_inheritance(run)
+    parent = run_of(file)
+    return trained_hashes(parent) if parent else exported_hashes(file, config.model.weights_checksum or "")
 
 
 def _stored_inheritance(run: Run) -> np.ndarray | None:
     return np.load(run.inherited, allow_pickle=False) if run.inherited.exists() else None
 
 
-def _trained_hashes(run: Run) -> np.ndarray | None:
-    """A run of an earlier release has no record of them, so they come from its dataset if that is still there."""
+def trained_hashes(run: Run) -> np.ndarray | None:
+    """Return the hashes of the pixels and of the files that the run, and any run before it, was trained on.
+
+    A run of an earlier release has no record of them, so they come from its dataset if that is still there.
+    """
     config = stored_config(run)
     manifest = run.manifest()
     if manifest is None and config.data._layout:
         with suppress(UserError):
             manifest = prepare(config.data, before_replacing=partial(_check_training_images, run, config)).manifest
     if manifest is None or not manifest.has_hashes:
-        log.warning("%s has no record of its images, so copies of them in this dataset are scored.", run.path)
+        log.warning("%s has no record of its images, so copies of them in other data will be scored.", run.path)
         return None
     inherited = _stored_inheritance(run)
-    return np.concatenate(
-        [manifest.image_hashes[_trained_ids(run, manifest)], *([] if inherited is None else [inherited])]
-    )
+    own = manifest.hashes_of(_trained_ids(run, manifest))[1]
+    return np.unique(own if inherited is None else np.concatenate([own, inherited]))
 
 
 def _trained_ids(run: Run, manifest: Manifest) -> np.ndarray:

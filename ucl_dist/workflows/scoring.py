@@ -20,7 +20,7 @@ from ucl_dist.evaluation.unlabelled import describe
 from ucl_dist.experiments.identity import Identity, differences, in_words
 from ucl_dist.experiments.runs import START, Run, encoder_of
 from ucl_dist.workflows.baseline import baseline
-from ucl_dist.workflows.saved import load_backbone
+from ucl_dist.workflows.encoder import load_from_run
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +96,6 @@ def _fit_the_baseline(run: Run, encoding: Encoding, samples: Samples) -> None:
 
 
 def _saved(run: Run, name: str, encoding: Encoding) -> nn.Module:
-    backbone = load_backbone(run, name, encoding.config.plugins)
+    backbone = load_from_run(run, name, encoding.config.plugins).backbone
     place(backbone, encoding.ranks.device, encoding.ranks.dtype)
     return backbone

@@ -12,17 +12,17 @@ from typing import IO
 import numpy as np
 
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.runtime.storage import replacing
+from ucl_dist.runtime.storage import clearing_partials, replacing
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # which adds `checksum`
 
 
 @contextmanager
 def spooling(out: Path) -> Iterator["Spool"]:
     """In nameless files beside `out`, which a kill leaves nothing of."""
-    with replacing(out) as partial, ExitStack() as stack:
+    with clearing_partials(out.parent, out.name), replacing(out) as partial, ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for _ in range(3)]
         yield Spool(partial, *files)
 

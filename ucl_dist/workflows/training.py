@@ -21,8 +21,8 @@ from ucl_dist.experiments import migrations
 from ucl_dist.experiments.finding import Found, check_data, check_keys, find
 from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.experiments.runs import FORMAT, Results, Run
+from ucl_dist.models.description import white_of
 from ucl_dist.reporting.summary import show_results
-from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.signals import Signals
 from ucl_dist.runtime.storage import replacing
 from ucl_dist.workflows import scoring as scores
@@ -68,7 +68,7 @@ def train(
         def claim() -> bool:
             """Whether there is anything to do."""
             if not is_done(run, assembly):
-                stack.enter_context(locked(run.lock, refusal=f"Another process is running {run.path}."))
+                stack.enter_context(run.claimed())
                 check_keys(config)  # whoever held the lock a moment ago may have written there
                 check_data(config, assembly.prepared.manifest)
             return not is_done(run, assembly)
@@ -144,7 +144,9 @@ class Work:
                 monitor = Monitor(assembly.config, assembly.stream.iterations)
                 listeners = monitor.step, monitor.evaluation
                 gone = assembly.prepared.past_parts
-                loop = Loop(trainer, assembly.stream, assembly.samples, run, self.scoring, *listeners, signals, gone)
+                white = white_of(assembly.prepared.manifest)
+                parts = trainer, assembly.stream, assembly.samples, run, self.scoring
+                loop = Loop(*parts, *listeners, signals, gone, white)
                 with monitor.watching(loop, self.identity):
                     ended = loop.train()
                 if ended:

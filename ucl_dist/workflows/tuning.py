@@ -19,7 +19,7 @@ from ucl_dist.experiments.tunings import Choice, write_choices
 from ucl_dist.reporting.comparison import compare
 from ucl_dist.reporting.groups import Group
 from ucl_dist.runtime.errors import UserError, listing, unknown
-from ucl_dist.workflows.saved import needs_plugin, stored_stack
+from ucl_dist.workflows.saved import needs_plugin
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ def _on_the_test_split(run: Run, seed: str, tuning: Tuning) -> Config:
         raise needs_plugin(run, "This sweep has plug-ins.")
     own = {"seed": seed, "data.validation": None, "run_dir": None, "runs_dir": str(tuning.home)}
     plugins = [str(path) for path in tuning.plugins]
-    config = checked(stored_stack(run, {**own, "plugins": plugins}, tuning.overrides, MAY_CHANGE).tree)
+    config = checked(run.stored_stack({**own, "plugins": plugins}, tuning.overrides, MAY_CHANGE).tree)
     changes = differences(run.identity_as_today(config), experiment(config), shared_keys_only=True)
     edited = {key: pair for key, pair in changes.items() if key.startswith(CODE)}
     if edited:

@@ -18,7 +18,7 @@ from ucl_dist.data.sources.items import Packed
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, file_digest, file_stamp, read_json, read_text, write_json
 
-FORMAT = 2  # which adds the entries' `hashes` and levels, and the names of tasks and groups
+FORMAT = 3  # 2 added the entries' `hashes` and levels, and the names of tasks and groups; 3 adds `file_hashes`
 MANIFEST = "manifest.json"
 READERS = ".readers"  # a lock that all who read a folder's shards share
 RAW_PIXELS = 128 * 128  # larger images are stored as JPEG
@@ -75,6 +75,7 @@ class Entry:
     peak: int = 0
     bright: int = 0
     white: int = DEEPEST
+    file_hashes: str | None = None  # as `hashes`, of each file's bytes, which no key changes
 
     @property
     def count(self) -> int:
@@ -135,6 +136,15 @@ class Manifest:
     def image_hashes(self) -> np.ndarray:
         """By sample id."""
         return np.concatenate([entry.image_hashes for entry in self.entries])
+
+    def hashes_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return ids and hashes, pair by pair: each image has its pixels' hash, and its file's if that is known."""
+        has_file_hash = np.concatenate([np.full(entry.count, entry.file_hashes is not None) for entry in self.entries])
+        of_files = np.zeros(len(has_file_hash), "<u8")
+        packed = b"".join(base64.b64decode(entry.file_hashes or "") for entry in self.entries)
+        of_files[has_file_hash] = np.frombuffer(packed, "<u8")
+        known = ids[has_file_hash[ids]]
+        return np.concatenate([ids, known]), np.concatenate([self.image_hashes[ids], of_files[known]])
 
     @property
     def white(self) -> int:

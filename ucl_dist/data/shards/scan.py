@@ -149,6 +149,7 @@ class Scanner:
 
         content = hashlib.sha256(repr(entry.runs).encode())
         hashes = bytearray()
+        file_hashes = bytearray()
         failed = False
         for job in ahead((self.pool.submit(read_batch, start) for start in range(0, len(rows), BATCH)), self.batches):
             if self.cancelled.is_set():
@@ -158,6 +159,7 @@ class Scanner:
                 if read is not None and not failed:
                     content.update(read.checksum)
                     hashes += read.pixel_hash
+                    file_hashes += read.checksum[:8]
                     entry.peak = max(entry.peak, read.levels.peak)
                     entry.bright = max(entry.bright, read.levels.bright)
                     entry.pixels += read.pixels
@@ -168,6 +170,7 @@ class Scanner:
             raise UnreadableError
         entry.content = self._content(content.hexdigest(), entry)
         entry.hashes = base64.b64encode(hashes).decode()
+        entry.file_hashes = base64.b64encode(file_hashes).decode()
 
     def _read(self, item: str | np.ndarray, encode: Callable[[np.ndarray], object]) -> _Read | None:
         if isinstance(item, np.ndarray):
