@@ -15,6 +15,7 @@ from tests.images import picture, write_classes
 from tests.stored.make import scored_features
 from tests.tiny import Tiny, rescore
 from ucl_dist.cli import main
+from ucl_dist.engine import checkpoints
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import aside
 from ucl_dist.workflows.export import export
@@ -124,6 +125,25 @@ def test_a_start_that_cannot_give_the_saved_features_says_how_it_differs(tiny, m
     start_from("run", tiny, *DINO, "eval.crop=0.5")
     assert "eval.crop: 0.875 there, 0.5 now" in messages.text
     assert "model.args.dynamic_img_pad: null there, True now" in messages.text
+
+
+def test_a_built_in_backbone_never_stands_in_for_a_plug_ins_of_its_name(tiny, messages):
+    Path("mine.py").write_text(
+        "from ucl_dist.models.resnet import ResNet\n"
+        "BACKBONES = {'resnet18': lambda spec: ResNet(spec.model_copy(update={'activation': 'mish'}))}"
+    )
+    with scored_features() as found:
+        run = tiny.train(*SHORT, "plugins=[mine.py]")
+    weights, header = checkpoints.read(run.encoder("task-001"))
+    checkpoints.write_encoder(run.encoder("task-001"), weights, {"steps": header["steps"], "replaced": False})
+    for task in (2, 1):  # the second has no description, as in an earlier format
+        with pytest.raises(UserError, match="plug-in's backbone, resnet18"):
+            ucl_dist.load_encoder("run", task)
+        encoder = ucl_dist.load_encoder("run", task, ["mine.py"])
+        features = features_of(encoder, sorted(tiny.root.glob("test/*/*.png")))
+        np.testing.assert_allclose(features, found[task + 1], atol=1e-5)
+    start_from("run", tiny)
+    assert "the backbone is a plug-in's in only one of the two" in messages.text
 
 
 def test_a_vit_that_never_pads_brings_no_arguments_that_would_rename_a_run(tiny):

@@ -13,7 +13,7 @@ from ucl_dist.config.schema import Model
 from ucl_dist.engine.cpu import avoid_narrow_strides, avoid_single_columns
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, structure, tried
-from ucl_dist.models.description import Description, Methods, Network
+from ucl_dist.models.description import Description, Methods, Network, Part
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
 
@@ -26,6 +26,14 @@ class Parts(Protocol):
     policies: dict[str, Any]
 
     def backbone(self, spec: Model) -> Backbone: ...
+
+    def in_use(self, config: Config) -> list[Part]: ...
+
+    def plugin_of(self, title: str, name: str) -> object: ...
+
+
+def from_plugins(config: Config, registry: Parts) -> list[Part]:
+    return [part for part in registry.in_use(config) if registry.plugin_of(*part)]
 
 
 def seed_torch(seed: int, purpose: str, *position: int) -> None:
@@ -54,6 +62,7 @@ class Learner(nn.Module):
             for layer in batch_norms(self.backbone):
                 layer.eval()
         self._as_built = structure(self.backbone)
+        self._from_plugins = from_plugins(config, registry)
         self.width, self.has_dropout = tried(self.backbone, config.model.backbone, config.data.size)
         smallest = config.views.spans(config.data.size)[-1].size
         if network.any_size and tried(self.backbone, config.model.backbone, smallest).width != self.width:
@@ -78,7 +87,8 @@ class Learner(nn.Module):
     def description(self, white: int | None, started: int) -> Description:
         """Describe `encoder` once that many tasks have been started. A method may have made another network of it."""
         methods = Methods.of(self.config.model_dump(mode="json"), self.classes, self.tasks, started)
-        return Description.of(self.config, white, methods if structure(self.encoder) != self._as_built else None)
+        is_replaced = structure(self.encoder) != self._as_built
+        return Description.of(self.config, white, self._from_plugins, methods if is_replaced else None)
 
     def settle(self) -> None:
         """Note the parameters, which stay the same until a task starts. A step asks for them several times."""

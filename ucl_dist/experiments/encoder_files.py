@@ -10,7 +10,6 @@ import numpy as np
 from ucl_dist.config.validation import validated
 from ucl_dist.data.sources.decode import DEEPEST
 from ucl_dist.experiments import migrations
-from ucl_dist.experiments.identity import JOINT
 from ucl_dist.experiments.runs import Run
 from ucl_dist.models.description import Description, white_of
 from ucl_dist.runtime.storage import file_digest, read_json, read_text
@@ -57,7 +56,7 @@ def read_from_run(run: Run, name: str, registry: "Registry") -> SavedEncoder:
     if "description" in header:
         description = validated(Description, header["description"])
     else:
-        description = migrations.encoder(header, name, weights.keys(), keys.tree, run.identity()[JOINT], registry)
+        description = migrations.encoder(header, name, weights.keys(), keys.tree, run.record(), registry)
     manifest = run.manifest()
     now = {"crop": float(keys.value("eval.crop")), "white": white_of(manifest) if manifest else DEEPEST}
     preprocessing = description.preprocessing.model_copy(update=now)

@@ -173,21 +173,24 @@ def _with_backward_crops(counts: Record, run: Record) -> Record:
     return {**counted(counts), "evaluations": [counted(one) for one in counts["evaluations"]]}
 
 
-def encoder(
-    header: Record, name: str, tensors: Set[str], tree: Tree, is_joint: bool, registry: "Registry"
-) -> Description:
+def encoder(header: Record, name: str, tensors: Set[str], tree: Tree, run: Record, registry: "Registry") -> Description:
     """Describe a run's encoder from before format 4 as the run trained it. `tree` is the run's config."""
+    from ucl_dist.experiments.registry import TITLES
     from ucl_dist.models.backbones import build_backbone
 
+    identity = run["identity"]
+    own_code = [key for key in identity if key.startswith(CODE) and identity[key].startswith(("source ", TEXT))]
+    parts = [key.removeprefix(CODE).rsplit(" ", 1) for key in own_code]
+    from_plugins = [(TITLES[word], part) for word, part in parts]
     config = validated(Config, {**tree, "objective": {"name": ""}, "strategies": {}})
-    knows_tasks = config.stream.mode == "offline" and not is_joint
+    knows_tasks = config.stream.mode == "offline" and not identity[JOINT]
     network = Network.of(config, blank=True)
     is_replaced = header.get("replaced")
     if is_replaced is None and network.is_among(registry.backbones):  # at first, only the tensors' names showed it
         is_replaced = not tensors <= build_backbone(registry.backbone(network.model), network).state_dict().keys()
     started = int(name.removeprefix("task-")) + 1 if name.startswith("task-") and knows_tasks else 0
     methods = Methods.of(tree, header.get("classes", 2), header.get("tasks", max(1, started)), started)
-    return Description.of(config, None, methods if is_replaced else None)
+    return Description.of(config, None, from_plugins, methods if is_replaced else None)
 
 
 def export(record: Record, script: str) -> Description:

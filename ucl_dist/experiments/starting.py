@@ -137,6 +137,8 @@ def note_departures(file: Path, own: Description, registry: "Registry") -> None:
         lines.append(f"white in deep images: {there} there, {now} now. To keep it, set data.range=[0,{there}]")
     if saved.description.methods:
         lines.append("a method had made another network of the backbone, and only the backbone is taken")
+    elif saved.description.from_plugins != own.from_plugins:
+        lines.append("the backbone is a plug-in's in only one of the two")
     if lines:
         log.warning("%s", "\n  ".join([f"This run starts with other features than {file} gives:", *lines]))
 

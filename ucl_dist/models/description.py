@@ -26,6 +26,8 @@ CONFIG_KEYS = {
 }
 METHOD_SECTIONS = ("seed", "paper", "stream", "views", "objective", "strategies", "memory", "optimizer")
 
+Part = tuple[str, str]  # a table of the registry, and a name in it
+
 
 class Network(Section):
     """What a backbone is built from."""
@@ -101,11 +103,18 @@ class Description(Section):
     preprocessing: Preprocessing
     network: Network
     methods: Methods | None = None
+    from_plugins: tuple[Part, ...] = ()
+    """The parts of the network that plug-ins defined. A built-in part of the same name must not stand in for one."""
 
     @classmethod
-    def of(cls, config: Config, white: int | None, methods: Methods | None = None) -> Self:
-        network = Network.of(config, blank=True)
-        return cls(preprocessing=Preprocessing.of(config, white), network=network, methods=methods)
+    def of(cls, config: Config, white: int | None, from_plugins: list[Part], methods: Methods | None = None) -> Self:
+        """`from_plugins` are all such parts of the run. Its methods count only if they changed the network."""
+        return cls(
+            preprocessing=Preprocessing.of(config, white),
+            network=Network.of(config, blank=True),
+            methods=methods,
+            from_plugins=tuple(sorted(part for part in from_plugins if methods or part[0] == "BACKBONES")),
+        )
 
 
 def white_of(manifest: Manifest) -> int | None:

@@ -22,7 +22,7 @@ from ucl_dist.engine.dry_run import DryRun, NeedsValuesError
 from ucl_dist.engine.encoding import Encoding
 from ucl_dist.engine.graphs.choice import graphs_for
 from ucl_dist.engine.graphs.library import Graphs
-from ucl_dist.engine.learner import Learner
+from ucl_dist.engine.learner import Learner, from_plugins
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.evaluation.protocols import has_task_networks
@@ -70,8 +70,9 @@ class Assembly:
         self.inherited = ranks.on_main(lambda: inherited_hashes(run, self.config))
         start = self.config.model.weights
         if start and not record:
-            own = Description.of(self.config, white_of(self.prepared.manifest))
-            ranks.on_main(lambda: note_departures(start, own, Registry(self.config.plugins)))
+            registry = Registry(self.config.plugins)
+            own = Description.of(self.config, white_of(self.prepared.manifest), from_plugins(self.config, registry))
+            ranks.on_main(lambda: note_departures(start, own, registry))
         return record
 
     @cached_property

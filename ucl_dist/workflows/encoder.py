@@ -20,7 +20,7 @@ from ucl_dist.engine import checkpoints
 from ucl_dist.engine.learner import Learner, load_weights
 from ucl_dist.experiments.encoder_files import SavedEncoder, read_from_run
 from ucl_dist.experiments.loading import checked
-from ucl_dist.experiments.registry import Registry
+from ucl_dist.experiments.registry import TABLES, Registry
 from ucl_dist.experiments.runs import Run
 from ucl_dist.models.backbones import build_backbone, takes
 from ucl_dist.models.description import Description, Methods, Preprocessing
@@ -101,8 +101,9 @@ def _blank(saved: SavedEncoder, plugins: Sequence[Path]) -> nn.Module:
     network = saved.description.network
     methods = saved.description.methods
     registry = Registry(plugins)
-    if not network.is_among(registry.backbones):
-        raise needs_plugin(saved.run, f"The backbone {network.model.backbone} is a plug-in's.")
+    for title, name in saved.description.from_plugins:
+        if not registry.plugin_of(title, name):
+            raise needs_plugin(saved.run, f"This encoder is built with a plug-in's {TABLES[title][1]}, {name}.")
     if methods:
         backbone = _as_its_methods_made_it(saved, methods, plugins)
     else:
@@ -113,14 +114,9 @@ def _blank(saved: SavedEncoder, plugins: Sequence[Path]) -> nn.Module:
 def _as_its_methods_made_it(saved: SavedEncoder, methods: Methods, plugins: Sequence[Path]) -> nn.Module:
     """The methods start each task again, as they do when a run resumes."""
     network = saved.description.network
-    sections = methods.sections
-    registry = Registry(plugins)
-    names = {sections["objective"]["name"], *sections["strategies"], sections["memory"]["policy"]}
-    if not names <= {*registry.objectives, *registry.strategies, *registry.policies, "none"}:
-        reason = "A method has replaced this backbone, and one of the methods or the memory policy is a plug-in's."
-        raise needs_plugin(saved.run, reason)
-    tree = {**sections, "model": network.model.model_dump(), "data": {"size": network.size}, "plugins": list(plugins)}
-    learner = Learner(checked(tree), registry, methods.classes, methods.tasks, blank=True)
+    tree = {**methods.sections, "model": network.model.model_dump(), "data": {"size": network.size}}
+    config = checked({**tree, "plugins": list(plugins)})
+    learner = Learner(config, Registry(plugins), methods.classes, methods.tasks, blank=True)
     for task in range(methods.started):
         learner.start_task(task)
     return learner.encoder
