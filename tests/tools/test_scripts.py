@@ -1,5 +1,6 @@
 """Each command in tools/ runs."""
 
+import json
 import re
 import runpy
 import sys
@@ -10,6 +11,7 @@ from packaging.requirements import Requirement
 
 from tests.images import write_classes
 from tests.tiny import CHECKOUT
+from ucl_dist.experiments import built_in_code
 
 TOOLS = CHECKOUT / "tools"
 CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -41,6 +43,14 @@ def test_the_lowest_releases_are_requirements_that_pip_takes(output_of):
     pinned = {line.name: str(line.specifier) for line in map(Requirement, output_of("lowest.py").splitlines())}
     assert "torch" not in pinned
     assert f'"numpy{pinned["numpy"].replace("==", ">=")}"' in (CHECKOUT / "pyproject.toml").read_text()
+
+
+def test_recording_the_code_names_what_is_new_and_writes_what_the_package_ships(output_of, monkeypatch):
+    shipped = built_in_code.released()
+    monkeypatch.setattr(built_in_code, "RECORD", Path("record.json"))
+    monkeypatch.setattr(built_in_code, "released", lambda: {**shipped, "strategies/lump.py": "other"})
+    assert "Recorded strategies/lump.py" in output_of("record_code.py")
+    assert json.loads(Path("record.json").read_text())["strategies/lump.py"] == shipped["strategies/lump.py"]
 
 
 def test_shares_gives_a_share_for_each_strategy(output_of):

@@ -33,6 +33,7 @@ SCORER = "eval.revision"  # in a scoring. It rises when a correction changes the
 SCORER_REVISION = 2
 PAUSES = "data pauses"  # the tasks before which an online stream ended, if that cut a batch short
 CODE = "code of "
+PATCHES = f"{CODE}patches"  # of the plug-ins that changed the package as they were imported
 UNCORRECTED = "began with"  # code that was corrected before methods had revisions
 # These only decide which images there are and how they are stored, and that is in TASKS and ENCODING.
 IN_THE_DATA = ("data.hold_out", "data.jpeg_quality", "data.skip_unreadable", "data.folders", "data.range", "data.bands")
@@ -76,6 +77,8 @@ def experiment(config: Config) -> Identity:
         keys[ORDER] = list(config.strategies)
     for title, name in registry.in_use(config):
         keys[f"{CODE}{TABLES[title][1]} {name}"] = registry.code(title, name)
+    if patches := registry.patches(config):
+        keys[PATCHES] = f"source {digest([patch.code_digest for patch in patches])[:12]}"
 
     sections = {
         "objective": config.objective,
@@ -159,9 +162,11 @@ def in_words(changes: dict[str, tuple[Any, Any]]) -> list[str]:
             lines.append("the earlier scores are of a release whose scoring has been corrected")
         elif key == FINGERPRINT:
             lines.append("the images that are scored have changed")
+        elif key == PATCHES:
+            lines.append(f"plug-ins' patches of ucl-dist: {old or 'none'} there, {new or 'none'} now")
         elif key.startswith(CODE):
             if old and new:  # otherwise another line names the method
-                how = "its source was edited" if new.startswith("source") else f"{old} there, {new} now"
+                how = f"{old} there, {new} now" if new.startswith("revision") else "its source was edited"
                 lines.append(f"the {key.removeprefix(CODE)} has changed: {how}")
         else:
             absent = "off" if "on" in (old, new) else "null"
@@ -208,6 +213,7 @@ def superseded(identity: Identity) -> list[str]:
     for key, code in identity.items():
         if key.startswith(CODE) and code.startswith("revision"):
             word, _, name = key.removeprefix(CODE).rpartition(" ")
-            if code != registry.code(TITLES[word], name):
+            revision = registry.revision(TITLES[word], name)
+            if revision and code != f"revision {revision}":
                 marks.append(f"{name} at {code}")
     return marks

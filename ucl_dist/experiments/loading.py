@@ -15,7 +15,7 @@ from ucl_dist.config.validation import validated
 from ucl_dist.experiments.identity import CODE, differences, experiment, in_words
 from ucl_dist.experiments.runs import Run
 from ucl_dist.experiments.starting import with_starting_weights
-from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.errors import UserError, listing
 
 if TYPE_CHECKING:
     from ucl_dist.experiments.registry import Registry
@@ -68,6 +68,10 @@ def resolve(names: Sequence[str], overrides: Sequence[str] = (), left_off: Colle
     departing = {key for key in unused if values[key] != DEFAULTS[key]} | foreign.keys()
     by_user = {key for key, layer in stack.sources.items() if layer.is_users}
     stack.notes += [f"{name} is a plug-in's here, in place of the built-in one." for name in registry.replaced(config)]
+    stack.notes += [
+        f"{patch.path} changes {listing(patch.values)}, so its code is part of every run of this process."
+        for patch in registry.patches(config)
+    ]
     config = _in_its_folder(config, stack)
     return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, departing & by_user, stack.notes)
 

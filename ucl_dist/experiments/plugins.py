@@ -5,10 +5,12 @@ import importlib
 import sys
 import sysconfig
 import types
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from ucl_dist.experiments import patches
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, read_text, write_text
 
@@ -29,12 +31,21 @@ class Plugin:
         unread = [self.path.name]
         while unread:
             name = unread.pop()
-            for module in _imports(_parsed(found[name]), package=Path(name).parent.parts):
+            modules = imports_in(_parsed(found[name]), package=Path(name).parent.parts)
+            for module in (module for module in modules if module[0] != "ucl_dist"):
                 for other, path in _module_files(module, roots).items():
                     if other not in found:
                         found[other] = path
                         unread.append(other)
         return found
+
+    @cached_property
+    def package_imports(self) -> list[str]:
+        """The dotted names that its files import from ucl-dist."""
+        names = [
+            name for file, path in self.files.items() for name in imports_in(_parsed(path), Path(file).parent.parts)
+        ]
+        return [".".join(name) for name in names if name[0] == "ucl_dist"]
 
     @cached_property
     def text_digest(self) -> str:
@@ -67,8 +78,13 @@ class Plugin:
         if str(self.path.parent) in sys.path:
             sys.path.remove(str(self.path.parent))
         sys.path.insert(0, str(self.path.parent))
+        for imported in self.package_imports:  # a patch shows only in a module that was there before it
+            for candidate in (imported.rpartition(".")[0] or imported, imported):
+                with suppress(ImportError):
+                    importlib.import_module(candidate)
         try:
-            exec(compile(read_text(self.path), self.path, "exec"), module.__dict__)
+            with patches.watching(self.path, self.code_digest):
+                exec(compile(read_text(self.path), self.path, "exec"), module.__dict__)
         except Exception as error:
             del sys.modules[name]
             raise UserError(f"The plug-in {self.path} cannot be imported: {error!r}.") from error
@@ -94,18 +110,21 @@ def _parsed(path: Path) -> ast.Module:
 
 
 def _code(path: Path) -> str:
-    tree = _parsed(path)
+    return ast.unparse(without_docstrings(_parsed(path)))
+
+
+def without_docstrings(tree: ast.Module) -> ast.Module:
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = [line for line in node.body if not _is_docstring(line)]
-    return ast.unparse(tree)
+    return tree
 
 
 def _is_docstring(line: ast.stmt) -> bool:
     return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
 
 
-def _imports(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:
+def imports_in(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:
     """Every dotted name that may be a module, in parts. `package` is the one that the file is in."""
     names = []
     for node in ast.walk(tree):
@@ -115,7 +134,7 @@ def _imports(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:
             base = list(package[: len(package) - node.level + 1]) if node.level else []
             base += node.module.split(".") if node.module else []
             names += [[*base, alias.name] for alias in node.names]
-    return [name for name in names if name[0] != "ucl_dist"]
+    return names
 
 
 def _module_files(name: list[str], roots: list[Path]) -> dict[str, Path]:

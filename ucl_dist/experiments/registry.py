@@ -14,10 +14,13 @@ from ucl_dist.config.schema import Data, Model, ObjectiveOptions
 from ucl_dist.config.usage import ANYTHING
 from ucl_dist.data.sources.catalog import Layout
 from ucl_dist.engine.memory import Policy
+from ucl_dist.experiments import built_in_code
+from ucl_dist.experiments.patches import Patch, in_force
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.models.backbones import Backbone
 from ucl_dist.objectives.objective import Objective
 from ucl_dist.runtime.errors import UserError, unknown
+from ucl_dist.runtime.storage import digest
 from ucl_dist.runtime.tables import modules_in
 from ucl_dist.strategies.strategy import Strategy
 
@@ -39,6 +42,7 @@ class Registry:
     def __init__(self, plugins: Sequence[Path] = ()) -> None:
         self._tables: dict[str, dict[str, Any]] = {title: {} for title in TABLES}
         self._plugins: dict[tuple[str, str], Plugin] = {}  # by table and name
+        self._modules: dict[tuple[str, str], str] = {}  # the name of the module that lists each part
         for module in _built_in():
             self._add(module, None)
         for plugin in map(Plugin, plugins):
@@ -63,6 +67,7 @@ class Registry:
                 if is_taken or name == "none" or not is_word:
                     raise UserError(f"{module.__file__}: the name '{name}' in {title} is taken, or is not one word.")
                 table[name] = _as_part(part, base, f"{module.__file__}: '{name}' in {title}")
+                self._modules[title, name] = module.__name__
                 if plugin:
                     self._plugins[title, name] = plugin
 
@@ -111,9 +116,33 @@ class Registry:
         return {key for keys in declared for key in (ANYTHING if keys is None else keys)}
 
     def code(self, title: str, name: str) -> str:
-        """Which code a part is: a plug-in's source, or the revision that a built-in part declares."""
+        """Say which code a part is: `revision N` as released, `edited HASH` if changed since, else `source HASH`."""
+        files = self.files(title, name)
+        edits = built_in_code.edits(files)
         plugin = self.plugin_of(title, name)
-        return f"source {plugin.code_digest[:12]}" if plugin else f"revision {self.find(title, name).revision}"
+        is_released = built_in_code.file_of(self._modules[title, name]) in built_in_code.released()
+        if is_released:
+            revision = self.find(title, name).revision
+            return f"edited {digest([revision, edits])[:12]}" if edits else f"revision {revision}"
+        own = plugin.code_digest if plugin else ""
+        corrections = built_in_code.corrections(files)
+        return f"source {(digest([own, edits, corrections]) if edits or corrections else own)[:12]}"
+
+    def files(self, title: str, name: str) -> list[str]:
+        """Return the package's files of methods and models that a part lies in, inherits from or imports."""
+        parents = [parent.__module__ for parent in getattr(self.find(title, name), "__mro__", ())]
+        plugin = self.plugin_of(title, name)
+        imported = plugin.package_imports if plugin else []
+        return built_in_code.files_behind([self._modules[title, name], *parents, *imported])
+
+    def revision(self, title: str, name: str) -> int | None:
+        """Return the revision that a part declares, or None if there is no such part."""
+        return getattr(self._tables[title].get(name), "revision", None)
+
+    def patches(self, config: Config) -> list[Patch]:
+        """Return the plug-ins' changes to the package, except those of a plug-in that a part in use comes from."""
+        in_use = {self._plugins[part].code_digest for part in self.in_use(config) if part in self._plugins}
+        return [patch for patch in in_force() if patch.code_digest not in in_use]
 
     def plugin_of(self, title: str, name: str) -> Plugin | None:
         return self._plugins.get((title, name))
