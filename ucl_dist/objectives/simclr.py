@@ -53,10 +53,9 @@ class SimCLR(Objective):
     @classmethod
     def title(cls, config: Config, strategies: dict[str, Any]) -> str:
         """With replay, AdamW and frozen statistics, it is our recipe for pretrained weights."""
-        others = [name for name, one in strategies.items() if not one.replays]
-        is_recipe = (
-            config.optimizer.name == "adamw" and config.model.frozen_statistics and len(others) < len(strategies)
-        )
+        others = [name for name in strategies if name != "replay"]
+        replays = any(one.replays for one in strategies.values())
+        is_recipe = replays and config.optimizer.name == "adamw" and config.model.frozen_statistics
         return "+".join(["adapt", *others]) if cls is SimCLR and is_recipe else super().title(config, strategies)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
