@@ -88,9 +88,10 @@ class Data(Section):
     """CORe50's classes: its 50 objects or its 10 categories."""
     classes: Location | None = None
     """A text file with the classes to use, in stream order: one name a line, or ImageNet wnids."""
-    class_order: Literal["default", "seed", "cassle"] = "default"
+    class_order: Literal["default", "seed", "per_seed", "cassle"] = "default"
     """`default` is the list's order, the benchmark's, or by name. `seed` shuffles it by `split_seed`, and `cassle`
-    shuffles the labels as CaSSLe does."""
+    shuffles the labels as CaSSLe does. `per_seed` takes each run's `seed` as its `split_seed` and shuffles by that,
+    so that `--seeds` varies the order too, and tables average over the orders."""
     labelled: Location | None = None
     """Labelled images to score on: class folders, a list or packs. With it, `data.root` holds unlabelled tasks."""
     folders: Literal["auto", "classes", "tasks"] = "auto"
@@ -129,6 +130,11 @@ class Data(Section):
         return [
             feature for feature in features if feature not in ("task_by=class", "label_by=object", "folders=auto", "")
         ]
+
+    @property
+    def shuffles_classes(self) -> bool:
+        """Whether `split_seed` decides the order of the classes."""
+        return self.class_order in ("seed", "per_seed")
 
     @property
     def source(self) -> Path:

@@ -41,6 +41,7 @@ def unused_keys(values: Tree, reads: Collection[str], joint: bool) -> dict[str, 
         (["optimizer.relative_lr"], values["optimizer.name"] != "adamw", "it is for optimizer.name=adamw"),
         (["memory.capacity", "memory.batch"], values["memory.policy"] == "none", "there is no memory"),
         (["data.split_seed"], not draws_images, "no images are drawn"),
+        (["data.split_seed"], values["data.class_order"] == "per_seed", "each run's seed takes its place"),
     ]
     unused = {key: reason for keys, applies, reason in rules if applies for key in keys}
     return {key: reason for key, reason in {**READ_BY_PARTS, **unused}.items() if key not in reads}

@@ -36,7 +36,7 @@ OURS = ("config.yaml", "metrics.jsonl", "results.json", "report.html", "checkpoi
 class Found:
     run: Run
     precision: str
-    note: str | None = None  # if the run is new, what sets it apart from a close one
+    note: str | None = None  # what sets a new run apart from a close one, or what a finished one cannot do any more
 
 
 def find(config: Config, identity: Identity, scoring: Identity, precisions: Collection[str] = ()) -> Found:
@@ -56,13 +56,27 @@ def find(config: Config, identity: Identity, scoring: Identity, precisions: Coll
 
     changes, precision, run = min(compared, key=lambda one: (len(one[0]), one[1] != own))
     if not changes:
-        return Found(run, precision)
+        return Found(run, precision, _too_late_for_curves(run, config))
     if config.run_dir:
         raise _another_experiment(run, changes)
     lines = in_words(changes)
     note = "\n  ".join([f"This is a new run. It differs from {run.path}:", *lines]) if len(lines) <= CLOSE else None
     hint = _hint_to_continue(run, changes)
     return Found(_new_run(home, identity), own, "\n".join(filter(None, [note, hint])) or None)
+
+
+def _too_late_for_curves(run: Run, config: Config) -> str | None:
+    """Say so if a finished run lacks the evaluations that `eval.every_steps` asks for."""
+    every = config.eval.every_steps
+    if not every or not run.finished:
+        return None
+    results = run.results()
+    if set(range(every, results["steps"], every)) <= {one["step"] for one in results["evaluations"]}:
+        return None
+    return (
+        f"eval.every_steps={every} adds nothing: this run has finished, and saved no encoders inside its tasks.\n"
+        "To get those points, train it again under another run_dir."
+    )
 
 
 def _new_run(home: Path, identity: Identity) -> Run:

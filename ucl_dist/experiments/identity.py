@@ -29,6 +29,7 @@ NAMES = "data names"  # a hash of the classes' names, where they seed the draw o
 ORDER = "order of strategies"  # in which their hooks run, if there are several
 ENCODING = "data encoding"
 FINGERPRINT = "data fingerprint"  # of the whole dataset, in a scoring
+IMAGES = "data images"  # in a scoring where each seed has its own order: the dataset, however it is cut
 SCORER = "eval.revision"  # in a scoring. It rises when a correction changes the scores of the same weights
 SCORER_REVISION = 2
 PAUSES = "data pauses"  # the tasks before which an online stream ended, if that cut a batch short
@@ -121,7 +122,19 @@ def scoring_keys(config: Config) -> Identity:
 
 
 def scoring_of(config: Config, manifest: Manifest, loader: str) -> Identity:
-    return {**scoring_keys(config), FINGERPRINT: manifest.fingerprint, ENCODING: manifest.encoding(loader)}
+    images = {IMAGES: _in_any_order(manifest)} if config.data.class_order == "per_seed" else {}
+    return {**scoring_keys(config), FINGERPRINT: manifest.fingerprint, ENCODING: manifest.encoding(loader), **images}
+
+
+def _in_any_order(manifest: Manifest) -> str:
+    """Return a hash of the labelled images, whichever task and split each is in, and of the number of tasks."""
+    labels = [label for entry in manifest.entries for label in entry.labels.tolist()]
+    return digest([manifest.classes, manifest.tasks, sorted(zip(labels, manifest.image_hashes.tolist(), strict=True))])
+
+
+def seeded(identity: Identity) -> set[str]:
+    """Return the keys in which the seeds of one experiment differ."""
+    return {"seed", "data.split_seed"} if identity.get("data.class_order") == "per_seed" else {"seed"}
 
 
 def identity_hash(identity: Identity) -> str:
@@ -136,7 +149,8 @@ def differences(old: Identity, new: Identity, shared_keys_only: bool = False) ->
     With `shared_keys_only`, `new` is an `experiment`, which has neither data nor a resolved precision yet.
     """
     changes = {}
-    for key in sorted({*old, *new} - set(NOTES)):
+    unequal = {key for key, value in new.items() if old.get(key, ...) != value} | (old.keys() - new.keys())
+    for key in sorted(unequal.difference(NOTES)):
         if shared_keys_only and (key.startswith("data ") or (key == "train.precision" and new[key] == "auto")):
             continue
         is_new_option = any(key not in a and key in b.get(AT_DEFAULT, ()) for a, b in ((old, new), (new, old)))
@@ -153,6 +167,8 @@ def in_words(changes: dict[str, tuple[Any, Any]]) -> list[str]:
     for key, (old, new) in changes.items():
         if other_parts and (key == ORDER or key in ANYTHING):
             continue  # a key that only one of the two runs uses stands at its default in the other
+        if key == IMAGES:
+            continue  # the fingerprint has changed too
         if key == NAMES:
             if old and new and TASKS not in changes:
                 lines.append("classes were renamed, and their names decide which images are drawn")
@@ -197,7 +213,11 @@ def benchmark_name(identity: Identity) -> str:
 
 
 def method_name(identity: Identity) -> str:
-    return identity[METHOD]
+    """Return the name that the run recorded, with any strategy that release 0.5 left out of `adapt`'s."""
+    if identity[METHOD].partition("+")[0] != "adapt" or identity["objective.name"] != "simclr":
+        return identity[METHOD]
+    strategies = [key.removeprefix(f"{CODE}strategy ") for key in identity if key.startswith(f"{CODE}strategy ")]
+    return "+".join(["adapt", *(name for name in identity.get(ORDER, strategies) if name != "replay")])
 
 
 def run_name(identity: Identity) -> str:
@@ -206,14 +226,14 @@ def run_name(identity: Identity) -> str:
 
 def superseded(identity: Identity) -> list[str]:
     """The built-in parts of a run that have been corrected since, each with the run's revision."""
-    from ucl_dist.experiments.registry import TITLES, Registry
+    from ucl_dist.experiments.registry import TITLES, built_in_registry
 
-    registry = Registry()
+    registry = built_in_registry()
     marks = [identity[UNCORRECTED]] if UNCORRECTED in identity else []
     for key, code in identity.items():
         if key.startswith(CODE) and code.startswith("revision"):
             word, _, name = key.removeprefix(CODE).rpartition(" ")
-            revision = registry.revision(TITLES[word], name)
-            if revision and code != f"revision {revision}":
+            part = registry.part(TITLES[word], name)
+            if part and code != f"revision {part.revision}":
                 marks.append(f"{name} at {code}")
     return marks

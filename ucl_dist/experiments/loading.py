@@ -32,6 +32,7 @@ class Resolved:
     unused: dict[str, str]  # the keys that this run has no use for, with the reason
     ignored: set[str]  # those of them that the user has set
     notes: list[str]
+    written: Config  # before the unused keys went back to their defaults
 
 
 def load_config(names: Sequence[str], overrides: Sequence[str] = ()) -> Config:
@@ -73,7 +74,8 @@ def resolve(names: Sequence[str], overrides: Sequence[str] = (), left_off: Colle
         for patch in registry.patches(config)
     ]
     config = _in_its_folder(config, stack)
-    return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, departing & by_user, stack.notes)
+    ignored = departing & by_user
+    return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, ignored, stack.notes, written)
 
 
 def checked(tree: Tree) -> Config:
@@ -140,6 +142,8 @@ def _without_unused(config: Config, registry: "Registry") -> tuple[Config, dict[
     for key in unused:
         name, _, field = key.partition(".")
         config = config.model_copy(update={name: getattr(config, name).model_copy(update={field: DEFAULTS[key]})})
+    if config.data.class_order == "per_seed":
+        config = config.model_copy(update={"data": config.data.model_copy(update={"split_seed": config.seed})})
     return config, unused
 
 

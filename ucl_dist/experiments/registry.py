@@ -135,9 +135,9 @@ class Registry:
         imported = plugin.package_imports if plugin else []
         return built_in_code.files_behind([self._modules[title, name], *parents, *imported])
 
-    def revision(self, title: str, name: str) -> int | None:
-        """Return the revision that a part declares, or None if there is no such part."""
-        return getattr(self._tables[title].get(name), "revision", None)
+    def part(self, title: str, name: str) -> Any:
+        """Return a stored run's part, or None if the run came from a source tree with parts of its own."""
+        return self._tables[title].get(name)
 
     def patches(self, config: Config) -> list[Patch]:
         """Return the plug-ins' changes to the package, except those of a plug-in that a part in use comes from."""
@@ -191,6 +191,12 @@ class Registry:
         if policy.needs_filling and not any(s.fills_memory or s.reads is None for s in strategies.values()):
             filling = next(word for word, strategy in self.strategies.items() if strategy.fills_memory)
             raise UserError(f"memory.policy={name} needs a strategy that fills the memory, such as -c {filling}.")
+
+
+@cache
+def built_in_registry() -> Registry:
+    """Return one registry without plug-ins, for those who ask about many runs."""
+    return Registry()
 
 
 def _entry(name: str) -> str:

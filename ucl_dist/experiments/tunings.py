@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ucl_dist.experiments.identity import Identity, differences
+from ucl_dist.experiments.identity import Identity, differences, seeded
 from ucl_dist.runtime.storage import digest, read_json, write_json
 
 FORMAT = 1
@@ -23,7 +23,7 @@ class Choice:
     share: float  # of the training images, that were held out
 
     def is_for(self, identity: Identity) -> bool:
-        return differences(identity, self.experiment, shared_keys_only=True).keys() <= {"seed"}
+        return differences(identity, self.experiment, shared_keys_only=True).keys() <= seeded(identity)
 
 
 def write_choices(home: Path, choices: Sequence[Choice]) -> None:

@@ -193,7 +193,7 @@ def load_manifest(path: Path) -> Manifest | None:
 
 def settings_of(data: Data) -> dict[str, Any]:
     settings = {key: getattr(data, key) for key in SETTINGS}
-    if data.dataset != "folder" and data.class_order != "seed":
+    if data.dataset != "folder" and not data.shuffles_classes:
         settings["split_seed"] = None  # it then picks subsets only
     later = data.model_dump(mode="json", include=set(LATER_SETTINGS))
     settings.update((key, value) for key, value in later.items() if value != DEFAULTS[f"data.{key}"])

@@ -97,7 +97,7 @@ def class_incremental(
     if data.class_order == "cassle":
         by_label = sorted(order, key=list(train).index)
         order = [by_label[label] for label in _torch_permutation(len(order), CASSLE_CLASS_SEED)]
-    if data.class_order == "seed":
+    if data.shuffles_classes:
         order = [order[i] for i in generator(data.split_seed, "class order").permutation(len(order))]
     tasks = data.tasks or min(tasks or len(order), len(order))
     if tasks > len(order):
