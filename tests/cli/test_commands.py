@@ -173,7 +173,10 @@ def test_a_local_sweep_goes_on_past_a_failure_and_repeats_only_the_unfinished(ti
     capsys.readouterr()
     assert main(["status", str(tiny.folder / "run")]) == 0
     shown = capsys.readouterr().out
-    assert len(re.findall(r"finished +100% +[\d.]+ \(untrained [\d.]+; all_classes kNN, k=3, test\)", shown)) == 2
+    assert (
+        len(re.findall(r"finished +100% +[\d.]+ \(untrained [\d.]+; all_classes kNN, k=3, test; 42 in the bank", shown))
+        == 2
+    )
     assert len(re.findall(r"failed .*error.txt", shown)) == 2
 
 

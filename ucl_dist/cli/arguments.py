@@ -18,7 +18,7 @@ from ucl_dist.runtime.processes import as_rank
 Parser = argparse.ArgumentParser
 PROTOCOLS = [*metrics.PROTOCOLS, *metrics.PROBES]
 COLUMNS = ["seeds", "accuracy", "forgetting", "untrained", "seen_average_accuracy", "backward_transfer"]
-COLUMNS += ["forward_transfer", "average_accuracy", "backward_crops", "published"]
+COLUMNS += ["forward_transfer", "average_accuracy", "memory", "backward_crops", "published"]
 
 
 def location(text: str) -> Path:

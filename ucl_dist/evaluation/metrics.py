@@ -10,6 +10,13 @@ LINEAR = "linear"
 CASSLE = "cassle_linear"
 CASSLE_EPOCHS = 100
 PROBES = {LINEAR: "linear probe", CASSLE: "CaSSLe's probe"}  # as `ucl-dist eval` names them
+CHENG, CHAUDHRY = "Cheng et al.", "Chaudhry et al."
+# The formulas for forgetting. A summary names its own under FORMULA, unless that is Cheng et al.'s.
+FORMULA = "forgetting_as_in"
+FORMULAS = {
+    CHENG: "a task's best score at any time, less its last",
+    CHAUDHRY: "a task's best score from its training until before the last task, less its last",
+}
 
 
 def summaries(results: dict[str, Any]) -> dict[str, Any]:
@@ -41,6 +48,33 @@ def forgetting(matrix: Sequence[Row], over: Sequence[int] | None = None) -> floa
     columns = [[value for value in column if value is not None] for column in zip(*matrix, strict=True)]
     chosen = columns[:-1] if over is None else [columns[j] for j in over]
     return mean([max(column) - column[-1] for column in chosen if column])
+
+
+def forgetting_since_learned(matrix: Sequence[Row]) -> float | None:
+    """Chaudhry et al., 2018: a task's best score from its own row to the last but one, less its last score.
+
+    It is the mean over all tasks but the last, and is negative where later tasks help.
+    """
+    *earlier, last = matrix
+    peaks = [max((v for row in earlier[j:] if (v := row[j]) is not None), default=None) for j in range(len(earlier))]
+    return mean([_difference(peak, score) for peak, score in zip(peaks, last, strict=False)])
+
+
+def with_papers_forgetting(summary: dict[str, Any], paper: str | None, start: dict[str, Any]) -> dict[str, Any]:
+    """Return a protocol's summary with the forgetting of its benchmark's paper. `start` is the first evaluation."""
+    columns_are_tasks = summary.get("backward_transfer") is not None
+    if paper != "budget" or not columns_are_tasks:
+        return summary
+    restated = {"forgetting": forgetting_since_learned(summary["matrix"]), FORMULA: CHAUDHRY}
+    if summary.get("untrained_forgetting") is not None:
+        restated["untrained_forgetting"] = forgetting_since_learned(start["seen_matrix"])
+    return {**summary, **restated}
+
+
+def forgetting_words(summary: dict[str, Any]) -> str:
+    """Say which formula a summary's forgetting has."""
+    source = summary.get(FORMULA, CHENG)
+    return f"as in {source}: {FORMULAS[source]}"
 
 
 def backward_transfer(matrix: Sequence[Row]) -> float | None:

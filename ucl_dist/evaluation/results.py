@@ -5,7 +5,15 @@ from typing import Any
 from ucl_dist.config import Config
 from ucl_dist.data.samples import Samples
 from ucl_dist.evaluation.change import Evaluation, has_collapsed
-from ucl_dist.evaluation.metrics import LINEAR, PROTOCOLS, backward_transfer, forgetting, mean, summarise
+from ucl_dist.evaluation.metrics import (
+    LINEAR,
+    PROTOCOLS,
+    backward_transfer,
+    forgetting,
+    mean,
+    summarise,
+    with_papers_forgetting,
+)
 
 OF_CHANGE = ("forgetting", "backward_transfer", "forward_transfer")
 
@@ -33,7 +41,8 @@ def summary_of(name: str, evaluations: list[Evaluation], config: Config, samples
         summary["seen_average_accuracy"] = mean([mean(row) for row in so_far or []])
         summary["untrained_seen_average_accuracy"] = mean([mean(row) for row in start.get("linear_seen_matrix", [])])
     undefined = _undefined(start, rows, config, samples)
-    return {**summary, **dict.fromkeys(undefined), "undefined": undefined, **settings_of(name, config, samples)}
+    summary = {**summary, **dict.fromkeys(undefined), "undefined": undefined, **settings_of(name, config, samples)}
+    return with_papers_forgetting(summary, config.paper, start)
 
 
 def settings_of(protocol: str, config: Config, samples: Samples) -> dict[str, Any]:

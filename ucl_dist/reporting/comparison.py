@@ -1,23 +1,38 @@
 """Runs gathered into groups that differ in nothing but the seed, each benchmark's under one protocol."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ucl_dist.evaluation.metrics import CASSLE, CASSLE_EPOCHS, LINEAR, PROBES, PROTOCOLS, headline, summaries
+from ucl_dist.evaluation.metrics import (
+    CASSLE,
+    CASSLE_EPOCHS,
+    LINEAR,
+    PROBES,
+    PROTOCOLS,
+    headline,
+    summaries,
+    with_papers_forgetting,
+)
 from ucl_dist.experiments.identity import (
+    ENCODING,
     FINGERPRINT,
+    IMAGES,
     NAMES,
+    NOTES,
+    PAPER,
     SCORER,
     TASKS,
     Identity,
     differences,
     identity_hash,
     method_name,
+    split_keys,
 )
-from ucl_dist.experiments.migrations import SUBSETS
+from ucl_dist.experiments.migrations import SUBSETS, marked
 from ucl_dist.experiments.runs import Results, Run, target_of
 from ucl_dist.experiments.tunings import read_choices
 from ucl_dist.reporting.groups import Group, by_benchmark
@@ -29,6 +44,8 @@ from ucl_dist.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
+Entry = tuple[Run, Identity, Results | None]  # one score of a run, with all that it depends on
+
 HAS_PROBE = "eval.linear"  # it adds scores and changes none, so it sets no benchmark apart
 OF_KNN = ("eval.k", "eval.temperature", "eval.headline", HAS_PROBE)  # no probe depends on these
 
@@ -37,10 +54,10 @@ def compare(
     runs: Sequence[Run], protocol: str | None = None, on: str | None = None, validation_only: bool = False
 ) -> list[Group]:
     """With `on`, the scores are those that `ucl-dist eval --on` left for each run's last encoder."""
-    entries = []
+    entries: list[Entry] = []
     for run in runs:
         try:
-            entries += [(run, *entry) for entry in _scored(run, on and target_of(on))]
+            entries += [(run, _over_orders(keys), scores) for keys, scores in _scored(run, on and target_of(on))]
         except UserError as error:
             log.warning("Left out %s: %s", run.path, error)
 
@@ -49,23 +66,7 @@ def compare(
         if not entries:
             return []
 
-    groups: list[Group] = []
-    choices_in = cache(read_choices)
-    for run, identity, results in sorted(entries, key=lambda entry: entry[2] is None):
-        seed = identity.pop("seed")
-        alike = (group for group in groups if method_name(group.identity) == method_name(identity))
-        group = next((group for group in alike if not differences(group.identity, identity)), None)
-        if group is None:
-            group = Group(identity, dataset=run.record()["starts"][0]["dataset"])
-            groups.append(group)
-        if seed in group.seeds:
-            log.warning("Left out %s: another folder holds the same run.", run.path)
-            continue
-        group.seeds.append(seed)
-        group.runs.append(run)
-        if not identity.get("data.validation") and group.choice is None:
-            group.choice = next((one for one in choices_in(run.path.parent) if one.is_for(run.identity())), None)
-        group.results += [results] if results else []
+    groups = _grouped(entries)
     if not groups:
         raise UserError(
             f"No run here has been scored with `ucl-dist eval --on {on}`." if on else "There are no runs here."
@@ -75,7 +76,45 @@ def compare(
     for same in by_benchmark(groups):
         _take_scores([group for group in same if group.results], protocol, with_published=not on)
     entitle(groups)
+    return sorted(groups, key=lambda group: (group.benchmark, group.sort_key))
+
+
+def _grouped(entries: list[Entry]) -> list[Group]:
+    """Runs are compared in full only where they agree on every key that all of their method's runs have."""
+    by_method = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: entry[2] is None):
+        by_method[method_name(entry[1])].append(entry)
+    groups: list[Group] = []
+    choices_in = cache(read_choices)
+    for same in by_method.values():
+        common = sorted(set(same[0][1]).intersection(*(identity for _, identity, _ in same)) - {"seed", *NOTES})
+        alike: dict[tuple[Any, ...], list[Group]] = defaultdict(list)
+        for run, identity, results in same:
+            seed = identity.pop("seed")
+            near = alike[
+                tuple(str(value) if isinstance(value, list | dict) else value for value in map(identity.get, common))
+            ]
+            group = next((group for group in near if not differences(group.identity, identity)), None)
+            if group is None:
+                group = Group(identity, dataset=run.record()["starts"][0]["dataset"])
+                near.append(group)
+                groups.append(group)
+            if seed in group.seeds:
+                log.warning("Left out %s: another folder holds the same run.", run.path)
+                continue
+            group.seeds.append(seed)
+            group.runs.append(run)
+            if not identity.get("data.validation") and group.choice is None:
+                group.choice = next((one for one in choices_in(run.path.parent) if one.is_for(run.identity())), None)
+            group.results += [results] if results else []
     return groups
+
+
+def _over_orders(identity: Identity) -> Identity:
+    """Where each seed has its own class order, leave out all that follows from the seed."""
+    if IMAGES not in identity:
+        return identity
+    return {**_without(identity, IMAGES, "data.split_seed"), FINGERPRINT: identity[IMAGES]}
 
 
 def _take_scores(groups: list[Group], protocol: str | None, with_published: bool) -> None:
@@ -95,7 +134,10 @@ def _take_scores(groups: list[Group], protocol: str | None, with_published: bool
         if None in scores or len(words) > 1 or (name == CASSLE and _epochs(scores[0]) < epochs):
             group.protocol = _why_missing(name, first)
         else:
-            group.scores = scores
+            group.scores = [  # an earlier release stored one formula for all papers
+                with_papers_forgetting(one, group.identity.get(PAPER), results.get("evaluations", [{}])[0])
+                for one, results in zip(scores, group.results, strict=True)
+            ]
             group.protocol = f"{name} {words.pop()}"
             is_comparable = with_published and not group.idle and (name != CASSLE or epochs == CASSLE_EPOCHS)
             group.published = published_for(group.identity, first, name) if is_comparable else None
@@ -125,14 +167,16 @@ def _scored(run: Run, on: str | None) -> Iterator[tuple[Identity, Results | None
     if on is None and not run.finished:
         yield {**identity, **_without(record["scoring"], HAS_PROBE)}, None
     elif on is None:
-        by_scoring = {}
-        for own in sorted(run.all_results(), key=lambda own: own.get(LINEAR) is not None):
-            by_scoring[identity_hash(_without(own["scoring"], HAS_PROBE))] = own
-        for own in by_scoring.values():
-            probes = _probes_like(own["scoring"], [one for one in evaluations if not one["on"]])
+        evaluations = [one for one in evaluations if not one["on"]]
+        stored = sorted(run.all_results(), key=lambda own: own.get(LINEAR) is not None)
+        candidates = [*_under_other_scorings(evaluations, stored, record), *stored]
+        if len(candidates) > 1:  # of those with one scoring, the last counts
+            candidates = list({identity_hash(_without(own["scoring"], HAS_PROBE)): own for own in candidates}.values())
+        for own in candidates:
+            probes = _probes_like(own["scoring"], evaluations)
             yield {**identity, **_without(own["scoring"], HAS_PROBE)}, {**own, "probes": probes}
     else:
-        identity[FINGERPRINT] = record["scoring"][FINGERPRINT]
+        identity.update((key, value) for key, value in record["scoring"].items() if key in (FINGERPRINT, IMAGES))
         # An evaluation from before release 0.5 knows only its folder's name.
         found = [one for one in evaluations if one["on"] == (on if "baseline" in one else Path(on).name)]
         for results in {identity_hash(_without(one["settings"], HAS_PROBE)): one for one in found}.values():
@@ -141,6 +185,21 @@ def _scored(run: Run, on: str | None) -> Iterator[tuple[Identity, Results | None
             keys = {"scored on": Path(on).name, "eval.headline": results["headline"]}
             probes = _probes_like(results["settings"], found)
             yield {**identity, **settings, **keys}, {**results, **of_training, "probes": probes}
+
+
+def _under_other_scorings(evaluations: list[Results], stored: list[Results], record: Results) -> Iterator[Results]:
+    """Yield, as results, what `ucl-dist eval` has measured under scorings that the run itself has not had."""
+    for one in evaluations:
+        if "baseline" not in one:  # before release 0.5, an evaluation did not record all of its settings
+            continue
+        settings = one["settings"]
+        _, keys = split_keys(settings, set(), labelled=False)
+        scoring = marked(
+            {**keys, **{key: settings[key] for key in (FINGERPRINT, ENCODING, IMAGES) if key in settings}}, record
+        )
+        if all(differences(own["scoring"], scoring).keys() - {SCORER, HAS_PROBE, "eval.headline"} for own in stored):
+            images = {**stored[0]["images"], **one["images"]}
+            yield {**stored[0], LINEAR: None, **one, "images": images, "scoring": scoring}
 
 
 def _probes_like(scoring: Identity, evaluations: list[Results]) -> dict[str, Any]:

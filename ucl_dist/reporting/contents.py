@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ucl_dist.evaluation.metrics import forgetting_words
+from ucl_dist.experiments.identity import CODE
 from ucl_dist.reporting import ranking
 from ucl_dist.reporting.groups import Group, by_benchmark
 from ucl_dist.reporting.summary import percent
@@ -14,8 +16,12 @@ MAIN = ("accuracy", "forgetting", "untrained")
 MORE = ("backward_transfer", "forward_transfer", "average_accuracy")
 TITLES = {SO_FAR: "stream mean", f"untrained_{SO_FAR}": "untrained stream mean"}
 LEGEND = "Percent: mean ± sample deviation over seeds."
+OTHER_CODE = (
+    "A hash after a part's name stands for its code: rows with different hashes were trained by different code."
+)
 MEANINGS = {
     SO_FAR: "Stream mean: the mean over the stream of the accuracy on the classes so far.",
+    "memory": "Memory: how many images the replay memory can hold.",
     "backward_crops": "Backward crops: those, of any size, that went through a backward pass in training.",
 }
 
@@ -43,7 +49,8 @@ def columns_of(rows: Sequence[Group], options: Options) -> list[str]:
     scores = [key for main in (*MAIN, *MORE * options.more) for key in (main, f"untrained_{main}")]
     scores += [SO_FAR, f"untrained_{SO_FAR}"] if options.more else [SO_FAR]
     published = ["published"] if any(row.published for row in rows) else []
-    return ["seeds", *(key for key in scores if key in MAIN + MORE or exists(key)), "backward_crops", *published]
+    costs = ["memory", "backward_crops"] if any(row.memory for row in rows) else ["backward_crops"]
+    return ["seeds", *(key for key in scores if key in MAIN + MORE or exists(key)), *costs, *published]
 
 
 def title_of(key: str, rows: Sequence[Group]) -> str:
@@ -51,13 +58,15 @@ def title_of(key: str, rows: Sequence[Group]) -> str:
 
 
 def column(key: str, rows: Sequence[Group]) -> list[Cell]:
-    bold = ranking.leaders(rows, key)
+    bold = set(ranking.best(rows, key))
     return [Cell(_text(row, key), row in bold) for row in rows]
 
 
 def _text(row: Group, key: str) -> str:
     if key == "seeds":
         return f"{len(row.results)}" + (f" (+{row.unfinished} unfinished)" if row.unfinished else "")
+    if key == "memory":
+        return f"{row.memory:,}"
     if key == "backward_crops":
         return rounded_count(row.backward_crops)
     if key == "published":
@@ -81,7 +90,9 @@ def remarks_on(row: Group, keys: Sequence[str]) -> list[str]:
         f"{key.replace('_', ' ')} is undefined, since {why}" for key, why in row.undefined.items() if key in keys
     ]
     idle = [f"the strategy {name} was on, and never acted" for name in row.idle]
-    return list(filter(None, [row.protocol, *_tuning(row), *missing, *idle]))
+    has_forgetting = "forgetting" in keys and row.by_seed("forgetting")
+    formula = [f"forgetting is {forgetting_words(row.scores[0])}"] if has_forgetting else []
+    return list(filter(None, [row.protocol, *formula, *_tuning(row), *missing, *idle]))
 
 
 def _tuning(row: Group) -> list[str]:
@@ -98,25 +109,30 @@ def notes_on(groups: Sequence[Group], options: Options, for_paper: bool) -> list
     """The protocol of every figure, and the source of every published one."""
 
     def names(row: Group) -> tuple[str, str]:
-        return (row.benchmark_title, row.title) if for_paper else (row.benchmark, row.method)
+        return (row.benchmark_title, row.title) if for_paper else (row.benchmark, row.label)
 
     benchmarks = [(rows, columns_of(rows, options)) for rows in by_benchmark(groups)]
-    own = {
-        row: list(filter(None, [*remarks_on(row, keys), row.setting, row.shared * for_paper]))
-        for rows, keys in benchmarks
-        for row in rows
-        if row.results
-    }
+    subjects = defaultdict(list)  # of each remark
+    for rows, keys in benchmarks:
+        finished = [row for row in rows if row.results]
+        rows_with = defaultdict(list)
+        for row in finished:
+            for remark in dict.fromkeys(filter(None, [*remarks_on(row, keys), row.setting, row.shared])):
+                rows_with[remark].append(names(row)[1])
+        for remark, some in rows_with.items():
+            subjects[remark].append(", ".join([names(rows[0])[0], *(some if len(some) < len(finished) else [])]))
     by_subject = defaultdict(list)
-    for remark in dict.fromkeys(remark for remarks in own.values() for remark in remarks):
-        subjects = []
-        for rows in by_benchmark(list(own)):
-            some = [names(row)[1] for row in rows if remark in own[row]]
-            subjects += [", ".join([names(rows[0])[0], *(some if len(some) < len(rows) else [])])] if some else []
-        by_subject[" and ".join(subjects)].append(remark)
+    for remark, own in subjects.items():
+        by_subject[" and ".join(own)].append(remark)
     notes = [LEGEND, *(f"{subject}: {'; '.join(remarks)}." for subject, remarks in by_subject.items())]
+    notes += dict.fromkeys(row.variant for row in groups if row.variant)
+    notes += [OTHER_CODE] if any(key.startswith(CODE) and not row.idle for row in groups for key in row.details) else []
     notes += [meaning for key, meaning in MEANINGS.items() if any(key in keys for _, keys in benchmarks)]
     notes += dict.fromkeys(remark for rows, keys in benchmarks for remark in ranking.remarks(rows, keys))
+    for rows, keys in benchmarks:
+        verdicts = {title_of(key, rows): ranking.verdict(rows, key, lambda row: names(row)[1]) for key in keys}
+        told = "; ".join(f"the best {title} {verdict}" for title, verdict in verdicts.items() if verdict)
+        notes += [f"On {names(rows[0])[0]}, {ranking.TEST}: {told}."] if told else []
     shown = [row for rows, keys in benchmarks for row in rows if row.published and "published" in keys]
     for note in dict.fromkeys(row.published.note for row in shown if row.published):
         rows = [row for row in shown if row.published and row.published.note == note]

@@ -53,22 +53,24 @@ def _boundaries(axes: Axes, results: Results, key: str = "step") -> None:
 
 def heat_maps(results: Results) -> Figure:
     defined = {name: scores for name, scores in summaries(results).items() if scores}
-    figure, axes = panels(len(defined), height=3.3 if len(defined) > 1 else 5)
+    defined = {results["headline"]: defined[results["headline"]], **defined}
+    figure, axes = panels(len(defined), height=3.9 if len(defined) > 1 else 5)
     for panel, (name, knn) in zip(axes, defined.items(), strict=True):
         matrix = np.array(knn["matrix"], dtype=float)
-        image = panel.imshow(matrix, cmap="viridis", vmin=0, vmax=100, interpolation="none")
+        image = panel.imshow(matrix, cmap="viridis", interpolation="none")
+        figure.colorbar(image, ax=panel, label="accuracy, %", location="bottom", shrink=0.8)
         panel.set(title=name, xlabel=f"tested on {'group' if results['groups'] else 'task'}", ylabel="after task")
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(min(10, len(matrix[0])), integer=True, min_n_ticks=1))
         if max(matrix.shape) <= 10:
+            low, high = image.get_clim()
             panel.set_yticks(range(len(matrix)), [printable(task["name"])[:16] for task in results["tasks"]])
             if results["groups"]:
                 panel.set_xticks(range(len(matrix[0])), [printable(name)[:16] for name in results["groups"]])
             for (i, j), value in np.ndenumerate(matrix):
                 if np.isfinite(value):
-                    colour = "white" if value < 60 else "black"
+                    colour = "white" if value <= low + 0.6 * (high - low) else "black"
                     panel.text(j, i, f"{value:.0f}", ha="center", va="center", color=colour, size=7)
-    figure.colorbar(image, ax=axes, label="accuracy, %", shrink=0.8)
     return figure
 
 

@@ -26,9 +26,12 @@ class Group:
     setting: str = ""  # where all of the benchmark's rows depart from its preset
     method: str = ""
     stem: str = ""  # the method, without its brackets
-    details: list[str] = field(default_factory=list)  # what they hold
-    # As a paper has them, where the details that all of a benchmark's rows share are in the caption.
-    shared: str = ""
+    details: dict[str, str] = field(default_factory=dict)  # what they hold, by key
+    unused: set[str] = field(default_factory=set)  # the keys that its runs have no use for
+    # A table shows short names, and has the other details in its notes.
+    label: str = ""  # the console's name
+    shared: str = ""  # the details that most of the benchmark's rows have
+    variant: str = ""  # the note that stands for brackets which would be too long
     benchmark_title: str = ""
     title: str = ""
     place: int = 0  # among the rows, where a user has ordered them
@@ -61,6 +64,16 @@ class Group:
     def backward_crops(self) -> float | None:
         counts = [results["backward_crops"] for results in self.results]
         return fmean(counts) if counts and None not in counts else None
+
+    @property
+    def memory(self) -> int:
+        """How many images its replay memory can hold."""
+        return 0 if self.identity.get("memory.policy", "none") == "none" else self.identity["memory.capacity"]
+
+    @property
+    def sort_key(self) -> tuple[str, bool, str]:
+        """Rows are in order of name, and a method's plain row comes before its variations."""
+        return self.stem, self.label != self.stem, self.method
 
     def with_alarms(self, text: str) -> str:
         return f"{text} [{self.alarms}]" if self.alarms else text

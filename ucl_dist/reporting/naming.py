@@ -1,6 +1,6 @@
 """The names of a table's benchmarks and rows: whatever sets each apart from its presets and from the others."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -8,10 +8,14 @@ from typing import Any
 
 from ucl_dist.config.presets import PRESETS, kind, own_keys, preset_layers
 from ucl_dist.config.schema import DEFAULTS
+from ucl_dist.config.text import flatten
+from ucl_dist.config.usage import ANYTHING, PREDICTOR, unused_keys
 from ucl_dist.experiments.identity import (
     CODE,
     FINGERPRINT,
+    JOINT,
     PAPER,
+    PATCHES,
     SCORER,
     Identity,
     benchmark_name,
@@ -23,6 +27,7 @@ from ucl_dist.experiments.identity import (
 )
 from ucl_dist.experiments.loading import resolve
 from ucl_dist.experiments.migrations import SUBSETS
+from ucl_dist.experiments.registry import TITLES, built_in_registry
 from ucl_dist.models import resnet
 from ucl_dist.reporting.groups import Group
 from ucl_dist.runtime.errors import UserError
@@ -56,11 +61,14 @@ def _name_rows(rows: list[Group]) -> None:
     anyones = {key for row, own in zip(rows, departures, strict=True) for key in own if not _was_tuned(row, key)}
     differing = {key for key in _differing(rows) if key in anyones or key in SIZE}
     shared = sorted(key for key in set.intersection(*departures) if key.startswith(SETTING))
+    rewritten = _with_several_sources(rows)
     keys = {}
     for row, own in zip(rows, departures, strict=True):
         row.setting = ", ".join([*([f"size {size}"] if size else []), *(_word(row, key) for key in shared)])
         row.method = "+".join(name for name in method_name(row.identity).split("+") if name not in row.idle)
-        named = {key for key in own | differing if not _was_tuned(row, key) and not _is_unused(row, key)}
+        row.unused = _unused(row.identity)
+        named = {key for key in (own | differing) - row.unused if not _was_tuned(row, key)}
+        named |= {key for key, code in _unreleased(row).items() if key in rewritten or code.startswith("edited")}
         keys[id(row)] = {key for key in named if key in row.identity and not key.startswith(SETTING)}
     # Rows that would still share a name differ in their code, or in a strategy that did nothing.
     for family in _families(rows, lambda row: row.method + _in_brackets(row, sorted(keys[id(row)]))):
@@ -72,7 +80,7 @@ def _name_rows(rows: list[Group]) -> None:
             for row in alike:
                 own = {key for key in differing if key in row.identity and not (row.idle and key.startswith(CODE))}
                 row.stem = row.method
-                row.details = [_word(row, key) for key in sorted(keys[id(row)] | own)]
+                row.details = {key: _word(row, key) for key in sorted(keys[id(row)] | own)}
                 row.method += _in_brackets(row, sorted(keys[id(row)] | own))
 
 
@@ -81,9 +89,27 @@ def _was_tuned(row: Group, key: str) -> bool:
     return row.choice is not None and key in row.choice.varied
 
 
-def _is_unused(row: Group, key: str) -> bool:
-    """A row without a memory has no capacity to name."""
-    return row.identity["memory.policy"] == "none" and key.startswith("memory.") and key != "memory.policy"
+def _unused(identity: Identity) -> set[str]:
+    """Return the keys that a run has no use for, such as the capacity of a memory that it lacks."""
+    reads: set[str] = set()
+    for key, code in identity.items():
+        if key.startswith(CODE) and key != PATCHES:
+            word, _, name = key.removeprefix(CODE).rpartition(" ")
+            part = built_in_registry().part(TITLES[word], name) if code.startswith("revision") else None
+            reads.update(ANYTHING if part is None or part.reads is None else part.reads)
+    unused = set(unused_keys({**DEFAULTS, **identity}, reads, identity[JOINT]))
+    return unused | ({"memory.momentum", "memory.views"} if identity["memory.policy"] == "none" else set())
+
+
+def _unreleased(row: Group) -> dict[str, str]:
+    """Return the code of each of its parts that is a plug-in's, or has been edited."""
+    return {key: code for key, code in row.identity.items() if key.startswith(CODE) and not code.startswith("revision")}
+
+
+def _with_several_sources(rows: list[Group]) -> set[str]:
+    """Return the parts whose code is not the same in all the rows that have them. Patches always count."""
+    sources = {(key, code) for row in rows for key, code in row.identity.items() if key.startswith(CODE)}
+    return {PATCHES, *(key for key, count in Counter(key for key, _ in sources).items() if count > 1)}
 
 
 def _families(groups: Iterable[Group], key: Callable[[Group], str]) -> list[list[Group]]:
@@ -113,10 +139,12 @@ def _departures(row: Group, size: str | None) -> set[str]:
     for chosen in choices:
         presets = (benchmark, *chosen, *([size] if size else []))
         # A method suits itself to a size that the user sets, and not to one that a size preset leaves.
-        plain = set(differences(_preset(presets, keys), identity))
-        sized = set(differences(_preset(presets, (*keys, f"data.size={identity['data.size']}")), identity))
+        plain = _changed(identity, presets, keys)
+        sized = _changed(identity, presets, (*keys, f"data.size={identity['data.size']}"))
         found += [plain, sized | (plain & {"data.size"})]
     skipped = [*NO_DEPARTURE, SCORER]
+    if _unreleased(row):  # a plug-in's objective may have no use for the layers that the benchmark's has
+        skipped += [key for key in PREDICTOR if identity.get(key) is None]
     skipped += ["memory."] if identity["memory.policy"] == "none" else []
     if identity["model.backbone"] != DEFAULTS["model.backbone"]:  # which has no use for the ResNet's keys
         skipped += [key for key in resnet.KEYS if identity[key] == DEFAULTS[key]]
@@ -143,14 +171,21 @@ def _benchmark_preset(dataset: str, mode: str) -> str:
     return min(own, key=lambda name: own[name]["stream"]["mode"] != mode)
 
 
+def _changed(identity: Identity, presets: tuple[str, ...], overrides: tuple[str, ...]) -> set[str]:
+    """A run may keep a preset's key that the presets alone have no use for, as one with a plug-in does."""
+    used, written = _preset(presets, overrides)
+    return {key for key, (_, value) in differences(used, identity).items() if written.get(key, ...) != value}
+
+
 @cache
-def _preset(presets: tuple[str, ...], overrides: tuple[str, ...]) -> Identity:
-    """Of presets that do not go together without the user's keys, the first that do."""
+def _preset(presets: tuple[str, ...], overrides: tuple[str, ...]) -> tuple[Identity, Identity]:
+    """Return the presets' identity, and their keys as written. Presets that need the user's keys are left out."""
     for count in range(len(presets), 0, -1):
         with suppress(UserError):
-            config = resolve(presets[:count], overrides).config
-            return {**experiment(config), **scoring_keys(config)}
-    return {}
+            resolved = resolve(presets[:count], overrides)
+            written = flatten(resolved.written.model_dump(mode="json"))
+            return {**experiment(resolved.config), **scoring_keys(resolved.config)}, written
+    return {}, {}
 
 
 def _in_brackets(group: Group, keys: list[str]) -> str:
@@ -159,6 +194,8 @@ def _in_brackets(group: Group, keys: list[str]) -> str:
 
 def _word(group: Group, key: str) -> str:
     value: Any = group.identity.get(key)
+    if key == "data.class_order" and value == "per_seed":
+        return "a class order for each seed"
     if key == SUBSETS:
         return f"subsets {value or 'drawn by class'}"
     if key == FINGERPRINT:
@@ -168,7 +205,7 @@ def _word(group: Group, key: str) -> str:
     if key.endswith("fingerprint"):
         value = value[:8]
     elif key.startswith(CODE) and value:
-        return f"{key.rpartition(' ')[2]} {value[:15]}"
+        return f"{key.rpartition(' ')[2]} {value[:13]}"
     elif key.removeprefix("strategies.") in group.idle:
         return f"{key.removeprefix('strategies.')} never acted"
     return f"{key}={value}"

@@ -11,7 +11,16 @@ from ucl_dist.evaluation.metrics import LINEAR, mean, summaries
 from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, benchmark_name, method_name
 from ucl_dist.experiments.runs import Run
 from ucl_dist.reporting import figures
-from ucl_dist.reporting.summary import DRIFT, NEEDS_LABELS, percent, protocol_lines, remarks, task_table
+from ucl_dist.reporting.summary import (
+    DRIFT,
+    NEEDS_LABELS,
+    alarm_line,
+    percent,
+    protocol_lines,
+    remarks,
+    short_words,
+    task_table,
+)
 from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.storage import read_text, write_text
 
@@ -19,6 +28,7 @@ STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 920px; margin: 2em auto; padding: 0 1em; }
 h1 { margin-bottom: 0; overflow-wrap: anywhere; } h2 { margin: 1.6em 0 0; font-size: 1.15em; }
 p { margin: .3em 0 .6em; color: #556; overflow-wrap: anywhere; } img { width: 100%; }
+p.headline { font-size: 1.25em; color: inherit; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde; }
 td:not(:last-child) { white-space: nowrap; }
@@ -36,11 +46,14 @@ def write_report(run: Run, results: figures.Results) -> None:
         if results["backward_crops"] is None
         else f" {results['backward_crops']:,} crops went through a backward pass."
     )
+    alarms = [alarm_line(results["tasks"][-1])] if results["alarm"] else []
     with figures.style():
         body = [
+            *([_headline(results)] if results["headline"] else []),
+            *map(_strong, alarms),
             _text(f"{run.path.name}: {counts}.{backward}"),
-            *map(_strong, remarks(results)),
             *(_scores(results) if results["headline"] else [_text(f"{NEEDS_LABELS} {DRIFT}")]),
+            *(_text(remark) for remark in remarks(results) if remark not in alarms),
             "<h2>After each task</h2>",
             _table(*task_table(results)),
             *_score_plots(results),
@@ -102,9 +115,22 @@ def _write(run: Run, sections: list[str], scoring: figures.Results, classes: lis
     write_text(run.page, printable("\n".join(page)))
 
 
+def _headline(results: figures.Results) -> str:
+    """State the accuracy under the run's own protocol, with the starting encoder's beside it."""
+    name = results["headline"]
+    scores = summaries(results)[name]
+    forgetting = "" if scores["forgetting"] is None else f" Forgetting is {scores['forgetting']:.2f} points."
+    rest = (
+        f" by {short_words(name, scores.get('k'))} on the {results['split']} images, "
+        f"against {percent(scores['untrained'])}% {results['baseline']}.{forgetting}"
+    )
+    return f'<p class="headline"><strong>{percent(scores["accuracy"])}% accuracy</strong>{escape(rest)}</p>'
+
+
 def _scores(results: figures.Results) -> Iterator[str]:
     titles = [key.replace("_", " ").replace("untrained", results["baseline"]) for key in SCORES]
     rows = [[name, *(percent(knn[key]) for key in SCORES)] for name, knn in summaries(results).items() if knn]
+    rows.sort(key=lambda row: row[0] != results["headline"])
     images = results["images"]
     yield _table(["protocol", *titles], rows)
     yield _text(
@@ -116,7 +142,11 @@ def _scores(results: figures.Results) -> Iterator[str]:
 
 def _score_plots(results: figures.Results) -> Iterator[str]:
     if results["headline"]:
-        yield _plot("Accuracy matrix", "Row i is the encoder after task i.", figures.heat_maps(results))
+        yield _plot(
+            "Accuracy matrix",
+            "Each row is the encoder after one task. Each matrix has its own colour scale.",
+            figures.heat_maps(results),
+        )
         yield _accuracy_plot(results)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from ucl_dist.evaluation.metrics import mean
 from ucl_dist.reporting.figures import WORK, style
@@ -22,8 +22,9 @@ from ucl_dist.runtime.storage import replacing
 
 COLUMN = 3.25  # inches
 LINE = 0.115  # inches of a line of text
-NAME = 24  # characters in a line of a row's name
+NAME = 30  # characters in a line of a row's name, unless one word is longer
 AXES = {"tasks": "row", "steps": "step", "backward": "backward_crops"}  # what `--against` takes from an evaluation
+BANDS = 6  # the most curves that get a band each, since more would hide them
 MARKERS = "osD^v<>PX"  # so that curves can be told apart in gray
 
 
@@ -48,14 +49,18 @@ def write_comparison(groups: Sequence[Group], path: Path, against: str = "tasks"
 
 
 def _figure(rows: list[Group], looks: list[Look], against: str) -> Figure:
-    names = [fill(printable(row.with_alarms(row.title)), NAME) for row in rows]
+    names = [_wrapped(printable(row.with_alarms(row.title))) for row in rows]
     protocol = in_published_words(rows[0].protocol.partition(",")[0])
     title = fill(printable(f"{rows[0].benchmark_title}: {protocol}"), 58)
     lines = max(1.5, *(name.count("\n") + 1.2 for name in names)) * len(rows) + title.count("\n") + 1
+    variants = "\n".join(fill(printable(row.variant), 70, break_long_words=False) for row in rows if row.variant)
+    lines += len(variants.splitlines())
     heights = [0.7 + LINE * lines, *([1.6] if any(map(_has_curve, rows)) else [])]
     figure = Figure((COLUMN, sum(heights)), layout="constrained")
     above, *below = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
     above.suptitle(title, size=7)
+    if variants:
+        above.supxlabel(variants, x=0.02, ha="left", size=6)
     accuracy, forgetting = above.subplots(1, 2, sharey=True)
     _bars(accuracy, rows, looks, "accuracy")
     _bars(forgetting, rows, looks, "forgetting")
@@ -68,6 +73,12 @@ def _figure(rows: list[Group], looks: list[Look], against: str) -> Figure:
     for part in below:
         _curves(part.subplots(), rows, looks, against)
     return figure
+
+
+def _wrapped(name: str) -> str:
+    """Break a long name before its brackets and between words, and never inside a word."""
+    parts = name.replace(" (", "\n(", 1).split("\n") if len(name) > NAME else [name]
+    return "\n".join(fill(part, NAME, break_long_words=False, break_on_hyphens=False) for part in parts)
 
 
 def _has_curve(row: Group) -> bool:
@@ -84,7 +95,7 @@ def _bars(axes: Axes, rows: list[Group], looks: list[Look], key: str) -> None:
         else:
             axes.barh(place, centre, 0.7, xerr=spread, color=look.colour, error_kw={"linewidth": 0.7})
     axes.set_xlabel(f"{key.capitalize()}, %")
-    axes.set_xlim(left=0)
+    axes.set_xlim(left=min(0, axes.get_xlim()[0]) if any((row.spread(key)[0] or 0) < 0 for row in rows) else 0)
     axes.xaxis.set_major_locator(MaxNLocator(3))
     axes.tick_params(axis="y", length=0)
 
@@ -103,7 +114,9 @@ def _curves(axes: Axes, rows: list[Group], looks: list[Look], against: str) -> N
         centres = scores.mean(0)
         spreads = scores.std(0, ddof=len(scores) > 1)
         axes.plot([0, *work], centres, marker=marker, markersize=2, linewidth=0.9, color=colour)
-        axes.fill_between([0, *work], centres - spreads, centres + spreads, color=colour, alpha=0.15, linewidth=0)
-    axes.set(xlabel=WORK.get(key, "tasks").capitalize(), ylabel="Accuracy, %")
+        if len(rows) <= BANDS:
+            axes.fill_between([0, *work], centres - spreads, centres + spreads, color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel=WORK.get(key, "after task").capitalize(), ylabel="Accuracy, %")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_number = FuncFormatter(lambda learned, _: f"{learned - 1:.0f}" if learned else "start")  # as --task counts
+    axes.xaxis.set_major_formatter(by_number if against == "tasks" else EngFormatter(sep=""))

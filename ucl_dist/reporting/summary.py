@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 
 from ucl_dist.evaluation.change import COLLAPSED
-from ucl_dist.evaluation.metrics import CASSLE, LINEAR, PROTOCOLS, mean, summaries
+from ucl_dist.evaluation.metrics import CASSLE, LINEAR, PROTOCOLS, forgetting_words, mean, summaries
 from ucl_dist.runtime.console import console, printable
 
 NEEDS_LABELS = "Accuracy needs labels: name a labelled set in data.labelled."
@@ -58,8 +58,9 @@ def one_line(results: dict[str, Any]) -> str:
         return f"{alarm}{_without_labels(results['tasks'][-1])}; no labels"
     scores = summaries(results)[name]
     protocol = f"{name} kNN, k={scores['k']}" if name in PROTOCOLS else f"{name} probe"
+    images = f"{results['images']['bank']:,} in the bank, {results['images']['test']:,} scored"
     start = f"{results['baseline']} {percent(scores['untrained'])}"
-    return f"{alarm}{percent(scores['accuracy'])} ({start}; {protocol}, {results['split']})"
+    return f"{alarm}{percent(scores['accuracy'])} ({start}; {protocol}, {results['split']}; {images})"
 
 
 def _without_labels(evaluation: dict[str, Any]) -> str:
@@ -114,9 +115,12 @@ def task_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 def remarks(results: dict[str, Any]) -> list[str]:
     """What a reader of these scores must know."""
     lines = [alarm_line(results["tasks"][-1])] if results.get("alarm") else []
-    undefined = summaries(results)[results["headline"]].get("undefined", {}) if results["headline"] else {}
+    scores = summaries(results)[results["headline"]] if results["headline"] else {}
+    undefined = scores.get("undefined", {})
     if "forgetting" in undefined:
         lines.append(f"Forgetting is undefined: {undefined['forgetting']}.")
+    elif scores.get("forgetting") is not None:
+        lines.append(f"Forgetting is {forgetting_words(scores)}.")
     linear = results.get(LINEAR) or {}
     if linear.get("seen_average_accuracy") is not None:
         lines.append(

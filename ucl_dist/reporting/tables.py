@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rich import box
-from rich.table import Table
+from rich.cells import cell_len
 from rich.text import Text
 
 from ucl_dist.reporting.contents import (
@@ -36,20 +35,31 @@ NARROW = 4  # columns of figures that fit one column of a paper
 
 
 def show_table(groups: Sequence[Group], options: Options) -> None:
-    if not console.is_terminal:
-        console.width = 1000  # a file or a pipe has no edge to fold at
     for rows in by_benchmark(groups):
-        keys = columns_of(rows, options)
-        table = Table(box=box.SIMPLE_HEAD)
-        table.add_column("method", overflow="fold")
-        for key in keys:
-            table.add_column(title_of(key, rows), justify="right", overflow="fold")
-        for row, *cells in zip(rows, *(column(key, rows) for key in keys), strict=True):
-            texts = [Text(cell.text, "bold" if cell.is_bold else "") for cell in cells]
-            table.add_row(printable(row.with_alarms(row.method)), *texts)
-        console.print(printable(rows[0].benchmark), style="bold")
-        console.print(table)
-    console.print(printable("\n".join(notes_on(groups, options, for_paper=False))))
+        columns = {key: column(key, rows) for key in columns_of(rows, options)}
+        # What all rows share is said once, which leaves a terminal's width to the names.
+        constant = [key for key in columns if key.startswith(("seeds", "untrained")) and len(set(columns[key])) == 1]
+        shared = ", ".join(f"{title_of(key, rows)} {columns.pop(key)[0].text}" for key in constant)
+        console.print(Text.assemble((printable(rows[0].benchmark), "bold"), shared and f": {shared}"))
+        names = ["method", *(printable(row.with_alarms(row.label)) for row in rows)]
+        console.print(_aligned(names, [[Cell(title_of(key, rows)), *cells] for key, cells in columns.items()]))
+    console.print(printable("\n".join(notes_on(groups, options, for_paper=False)).replace("; ", ";\n  ")))
+
+
+def _aligned(names: list[str], columns: list[list[Cell]]) -> Text:
+    """Lay out a header and its rows. A name that a terminal has no room for gets a line above its figures."""
+    widths = [2 + max(len(cell.text) for cell in cells) for cells in columns]
+    room = max(map(cell_len, names))
+    if console.is_terminal:
+        room = max(len(names[0]), min(room, console.width - sum(widths)))
+    text = Text()
+    for number, (name, *cells) in enumerate(zip(names, *columns, strict=True)):
+        spare = room - cell_len(name)
+        text.append(name + (" " * spare if spare >= 0 else "\n" + " " * room))
+        for cell, width in zip(cells, widths, strict=True):
+            text.append(cell.text.rjust(width), "bold" if cell.is_bold else None)
+        text.append("\n" if number else "\n" + "─" * (room + sum(widths)) + "\n")
+    return text
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def _side_by_side(groups: Sequence[Group], options: Options, with_seeds: bool) -
     """Without `with_seeds`, a count that all rows share goes into the notes."""
     counts = {cell.text for cell in column("seeds", groups)}
     is_shared = not with_seeds and len(counts) == 1 and not any(group.unfinished for group in groups)
-    in_order = sorted(groups, key=lambda group: (group.place, group.method))
+    in_order = sorted(groups, key=lambda group: (group.place, group.sort_key))
     lines = {group.title: [Cell(group.title)] for group in in_order}
     headings = []
     for rows in by_benchmark(groups):
@@ -174,6 +184,7 @@ def comma_separated(groups: Sequence[Group], options: Options) -> str:
             **spreads(group, [SO_FAR, f"untrained_{SO_FAR}"]),
             "backward_crops": group.backward_crops,
             "title": text(group.title),
+            "memory": group.memory,
         }
 
     output = io.StringIO()

@@ -3,12 +3,14 @@
 import logging
 import re
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 from ucl_dist.config.presets import PRESETS, own_keys, preset_layers
 from ucl_dist.config.text import flatten, parse_tree
 from ucl_dist.experiments.identity import CODE, Identity
 from ucl_dist.reporting.groups import Group, by_benchmark
+from ucl_dist.reporting.short_names import shorten
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.storage import read_text
 
@@ -26,18 +28,18 @@ PROTOCOLS["cassle_linear"] = "CaSSLe's linear"
 
 def entitle(groups: list[Group]) -> None:
     """A plug-in keeps its own name."""
+    variants: dict[str, int] = {}
     for rows in by_benchmark(groups):
-        shared = [word for word in rows[0].details if len(rows) > 1 and all(word in row.details for row in rows)]
-        for row in rows:
+        for row, brackets in zip(rows, shorten(rows, variants), strict=True):
             name, marks = _split(row.stem)
-            own = ", ".join(word for word in row.details if word not in shared)
-            row.title = _of_method(name, row.identity) + marks + (f" ({own})" if own else "")
-            row.shared = ", ".join(shared)
+            row.label = row.stem + brackets
+            row.title = _of_method(name, row.identity) + marks + brackets
             name, rest = _split(row.benchmark)
             row.benchmark_title = _of_benchmark(name) + rest
-    for title, benchmark in _repeated(groups):  # a plug-in may go by a published name
-        for group in groups:
-            group.title = group.method if (group.title, group.benchmark) == (title, benchmark) else group.title
+    repeated = set(_repeated(groups))  # a plug-in may go by a published name
+    for group in groups:
+        if (group.title, group.benchmark) in repeated:
+            group.title = group.label = group.method
 
 
 def in_published_words(text: str) -> str:
@@ -47,7 +49,8 @@ def in_published_words(text: str) -> str:
 def arranged(groups: list[Group], file: Path) -> list[Group]:
     """Each line of the file is `NAME: TITLE`, for a row or a benchmark. Those that it names come first, in its order.
 
-    A name is whole, or lacks the brackets, which then stay. Without a title, the published one stays.
+    A name is the CSV's or the console's, or lacks the brackets, which then stay.
+    Without a title, the published one stays.
     """
     lines = parse_tree(read_text(file), str(file))
     if not all(title is None or isinstance(title, str) for title in lines.values()):
@@ -55,9 +58,9 @@ def arranged(groups: list[Group], file: Path) -> list[Group]:
     places = {name: place for place, name in enumerate(lines)}
     used = set()
 
-    def look_up(name: str, title: str) -> tuple[int, str]:
+    def look_up(name: str, title: str, label: str = "") -> tuple[int, str]:
         brackets = title[found.start() :] if (found := re.search(r" [(\[]| to ", title)) else ""
-        for key, rest in (name, ""), (_split(name)[0], brackets):
+        for key, rest in (name, ""), (label or name, ""), (_split(name)[0], brackets):
             if key in lines:
                 used.add(key)
                 return places[key], lines[key] + rest if lines[key] else title
@@ -65,9 +68,9 @@ def arranged(groups: list[Group], file: Path) -> list[Group]:
 
     for group in groups:
         _, group.benchmark_title = look_up(group.benchmark, group.benchmark_title)
-        group.place, group.title = look_up(group.method, group.title)
+        group.place, group.title = look_up(group.method, group.title, group.label)
     if lines.keys() - used:
-        names = listing(dict.fromkeys(group.method for group in groups), 20)
+        names = listing(dict.fromkeys(group.label for group in groups), 20)
         log.warning("%s names %s, which no row is. The rows are: %s", file, listing(sorted(lines.keys() - used)), names)
     for title, benchmark in _repeated(groups):
         raise UserError(f"{file} gives two rows of {benchmark} the title {title}.")
@@ -99,6 +102,7 @@ def _of_method(name: str, identity: Identity) -> str:
     return " + ".join(titles) + (" without replay" if is_bare else "")
 
 
+@cache
 def _strategies_in(preset: str) -> set[str]:
     """That it switches on, under any condition."""
     keys = [f".{key}" for layer in preset_layers(preset) for key in flatten(layer.keys)]
