@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from ucl_dist.config import Config
+from ucl_dist.config.presets import PRESETS, own_keys
 from ucl_dist.config.schema import DEFAULTS, OPERATIONAL
 from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.usage import ANYTHING
@@ -213,11 +214,13 @@ def benchmark_name(identity: Identity) -> str:
 
 
 def method_name(identity: Identity) -> str:
-    """Return the name that the run recorded, with any strategy that release 0.5 left out of `adapt`'s."""
-    if identity[METHOD].partition("+")[0] != "adapt" or identity["objective.name"] != "simclr":
+    """Return the name that the run recorded, with any strategy that release 0.5 left out of a recipe's name."""
+    head = identity[METHOD].partition("+")[0]
+    brought = own_keys(head).get("strategies") if head in PRESETS else None
+    if not brought or head == identity["objective.name"]:
         return identity[METHOD]
     strategies = [key.removeprefix(f"{CODE}strategy ") for key in identity if key.startswith(f"{CODE}strategy ")]
-    return "+".join(["adapt", *(name for name in identity.get(ORDER, strategies) if name != "replay")])
+    return "+".join([head, *(name for name in identity.get(ORDER, strategies) if name not in brought)])
 
 
 def run_name(identity: Identity) -> str:

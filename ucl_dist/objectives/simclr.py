@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ucl_dist.config import Config
+from ucl_dist.config.presets import own_keys
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Positive
 from ucl_dist.config.usage import PROJECTOR
@@ -53,7 +54,7 @@ class SimCLR(Objective):
     @classmethod
     def title(cls, config: Config, strategies: dict[str, Any]) -> str:
         """With replay, AdamW and frozen statistics, it is our recipe for pretrained weights."""
-        others = [name for name in strategies if name != "replay"]
+        others = [name for name in strategies if name not in own_keys("adapt")["strategies"]]
         replays = any(one.replays for one in strategies.values())
         is_recipe = replays and config.optimizer.name == "adamw" and config.model.frozen_statistics
         return "+".join(["adapt", *others]) if cls is SimCLR and is_recipe else super().title(config, strategies)
