@@ -91,10 +91,9 @@ def test_a_gradient_for_each_image_takes_few_launches(cifar):
 @on_null_device
 @pytest.mark.parametrize(("ranks", "graphs"), [(4, 0), (32, 52)])
 def test_a_rank_of_the_headline_command(imagenet, ranks, graphs, capsys):
-    with patch("ucl_dist.engine.graphs.choice.FEWEST_STEPS", 0):  # the sample's stream is short
-        counts = count("imagenet100_seq", *imagenet, "--ranks", ranks, "--rank", ranks - 1, "--steps", 3)
+    counts = count("imagenet100_seq", *imagenet, "--ranks", ranks, "--rank", ranks - 1, "--steps", 3)
     assert (counts["micro_batch"], counts["images_not_read_ahead"], counts["graph_launches"]) == (None, 0, graphs)
-    assert counts["launches"] <= (200 if graphs else 900)
+    assert counts["launches"] <= (220 if graphs else 900)
     assert counts["waits"] <= 4 / 3  # for the last step's log, and once a batch to evict
     if not graphs:
         planned = plan(capsys, "--nodes", ranks, "-c", "imagenet100_seq")

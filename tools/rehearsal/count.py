@@ -17,6 +17,7 @@ from benchmarks.looping import looping
 from rehearsal.peers import one_of
 from rehearsal.plain import plain_step
 from rehearsal.runtime import Calls, tally
+from ucl_dist.config import Config
 from ucl_dist.data.shards.reading import Cache
 from ucl_dist.runtime.console import show_messages
 from ucl_dist.workflows.loop import Loop
@@ -29,7 +30,7 @@ def parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("words", nargs="+", help="presets and key=value")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--rank", type=int, default=0)
-    parser.add_argument("--warm", type=int, default=12, help="steps to skip, once the replay has its full size")
+    parser.add_argument("--warm", type=int, default=12, help="steps to skip, once the memory is full")
     parser.add_argument("--steps", type=int, default=6, help=f"steps that are counted, and in each of {ROUNDS} rounds")
     parser.add_argument("--json", action="store_true")
     return parser.parse_intermixed_args(words)
@@ -59,13 +60,21 @@ def counted(loop: Loop, steps: int) -> tuple[list[Calls], int]:
     return calls, len(late)
 
 
+def _steps_until(images: int, config: Config) -> int:
+    """The steps that a run takes until so many images have arrived."""
+    return -(-images // config.stream.batch) * config.stream.repeats
+
+
 def count(options: argparse.Namespace) -> dict[str, Any]:
     torch.set_num_threads(1)
     config = ucl_dist.load_config(*options.words, "train.device=cuda")
     steps = options.steps
     torch.cuda.reset_peak_memory_stats()
     with one_of(options.ranks, options.rank), looping(config) as (loop, _):
-        growing = -(-config.replay_batch // config.stream.batch) * config.stream.repeats
+        to_spare = loop.stream.iterations - options.warm - (1 + ROUNDS) * steps
+        growing = max(
+            _steps_until(config.replay_batch, config), min(_steps_until(config.memory.capacity, config), to_spare)
+        )
         with tally() as first:
             for _ in range(growing + options.warm):
                 loop.advance()

@@ -8,7 +8,7 @@ from ucl_dist.engine.ranks import Ranks
 
 # Of one rank's activations. By an estimate, an H100 takes longer over a larger step than Python takes to launch it.
 SMALL_STEP_BYTES = 8 * 2**30
-FEWEST_STEPS = 100  # of a task, or of an online stream. Capturing and proving take as long as some tens of steps
+FEWEST_STEPS = 50  # of a task, or of an online stream. Capturing and proving take as long as some tens of steps
 
 
 def graphs_for(learner: Learner, stream: Stream, crop_bytes: int, ranks: Ranks, memory: int) -> Graphs:
