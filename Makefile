@@ -2,10 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest rehearse lint gpu-check docs
+.PHONY: demo check test test-lowest rehearse lint gpu-check docs
 
 demo: .venv/.ready
 	$(BIN)/ucl-dist train -c quickstart
+
+# Lint, and the tests that cover most for their time.
+QUICK_TESTS := tests/config tests/data/views tests/data/test_streams.py tests/policies tests/objectives/test_losses.py \
+  tests/strategies tests/engine/test_optimiser.py tests/engine/test_trainer.py tests/evaluation/test_knn.py \
+  tests/experiments tests/reporting/test_papers.py tests/workflows/test_one_encoder.py tests/stored
+check: lint
+	$(BIN)/python -m pytest -q -n 2 -m 'not gpu and not xdist_group' $(QUICK_TESTS)
 
 test: .venv/.ready-dev
 	$(BIN)/python -m pytest -n 2 -m 'not gpu and not null'

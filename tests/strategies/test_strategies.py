@@ -12,7 +12,7 @@ from tests.tiny import PRECISE, final_state, losses
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.step import Step
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.strategies.gss import GSS
+from ucl_dist.strategies import gss
 
 OFFLINE = ("folder_split", "train.precision=fp64")
 
@@ -337,10 +337,10 @@ def test_a_full_gss_memory_admits_only_images_whose_gradients_point_elsewhere(
 ):
     with tiny.trainer(*OFFLINE, "supervised", "gss", "memory.capacity=10") as run:
 
-        def direction(step, ids, purpose):
+        def direction(purpose, ids):
             return torch.tensor([new_direction if run.samples.tasks[ids[0]] and "held" not in purpose else 1.0])
 
-        monkeypatch.setattr(GSS, "_direction", staticmethod(direction))
+        monkeypatch.setattr(gss, "_directions", lambda _, images: [direction(*one) for one in images.items()])
         run.finish_task()
         assert run.memory.fields["gss"].tolist() == [0.1] * 5 + [2.0] * 5
         step = run.run()
