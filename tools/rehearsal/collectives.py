@@ -14,7 +14,7 @@ from rehearsal.memory import mapped, on_host, tensors
 OPERATORS = {
     "allreduce_": "all_reduce",
     "allgather_": "all_gather",
-    "_allgather_base_": "all_gather_into_tensor",
+    "_allgather_base_": "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor",
     "broadcast_": "broadcast",
 }
 
