@@ -86,7 +86,7 @@ class CompiledBackbone:
 
 
 def _keep_max_pool_whole() -> None:
-    """PyTorch 2.14 would compile its backward pass to atomic additions, with twice the traffic of the whole step."""
+    """PyTorch 2.14 would compile its backward pass to atomic additions, which move many times the bytes."""
     from torch._inductor.decomposition import decompositions, fast_random_decomps
 
     decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)

@@ -11,6 +11,7 @@ import warnings
 import torch
 
 from ucl_dist.config.schema import Train
+from ucl_dist.runtime.causes import first_line
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.limits import host_bytes
 from ucl_dist.runtime.sharing import runs_on_gpu, runs_on_host
@@ -75,7 +76,7 @@ def _why_unavailable() -> str | None:
         torch.cuda.init()
         return None
     except (RuntimeError, AssertionError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
     listed = _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
     capability = min((int(a + b) for a, b in re.findall(r"^(\d+)\.(\d)$", listed, re.M)), default=None)
     old = re.search(r"found version (\d+)", cause)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -43,15 +43,12 @@ def collector(layout: Layout, ranks: Ranks) -> Callable[[Tensor], Tensor]:
 
     It uploads that order once and keeps it, so a CUDA graph of its later calls holds no upload.
     """
-    order: list[Tensor] = []
+    restore = layout.restore
+    order = None if restore is None else cache(lambda: upload(restore, ranks.device))
 
     def collect(rows: Tensor) -> Tensor:
         gathered = ranks.gather(rows, layout.counts).to(ranks.dtype)
-        if layout.restore is None:
-            return gathered
-        if not order:
-            order.append(upload(layout.restore, rows.device))
-        return gathered.index_select(0, order[0])
+        return gathered if order is None else gathered.index_select(0, order())
 
     return collect
 

@@ -37,7 +37,7 @@ def from_plugins(config: Config, registry: Parts) -> list[Part]:
 
 
 def seed_torch(seed: int, purpose: str, *position: int) -> None:
-    """Seed the host's generator and this GPU's. `torch.manual_seed` would take as long as a tenth of a small step."""
+    """Seed the host's generator and this GPU's. `torch.manual_seed` would also format a stack trace at every step."""
     number = int(generator(seed, purpose, *position).integers(2**63))
     torch.default_generator.manual_seed(number)
     if torch.cuda.is_initialized():
