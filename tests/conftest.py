@@ -96,4 +96,4 @@ def messages(caplog):
 @pytest.fixture
 def without_reports(monkeypatch):
     for name in ("write_report", "write_progress"):
-        monkeypatch.setattr(f"ucl_dist.reporting.page.{name}", lambda *_: None)
+        monkeypatch.setattr(f"ucl_dist.reporting.html.{name}", lambda *_: None)

@@ -11,9 +11,9 @@ import safetensors.torch
 from tests.images import write_image
 from tests.tiny import CHECKOUT
 from ucl_dist.cli import main, parse
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.build import resolve_loader
-from ucl_dist.experiments.sweeps import expand
+from ucl_dist.experiments.grid import expand
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 

@@ -15,7 +15,7 @@ import ucl_dist
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments.runs import Run
-from ucl_dist.workflows import rescore as rescoring
+from ucl_dist.workflows import evaluate as rescoring
 from ucl_dist.workflows import training
 from ucl_dist.workflows.assembly import Assembly
 
@@ -72,7 +72,7 @@ class Tiny:
 
 def _train(tiny, words, name):
     """Without the page, which takes longer than the run, and has its own tests."""
-    with patch.multiple("ucl_dist.reporting.page", write_report=DEFAULT, write_progress=DEFAULT):
+    with patch.multiple("ucl_dist.reporting.html", write_report=DEFAULT, write_progress=DEFAULT):
         return training.train(tiny.config(*words, name=name)).path
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import ucl_dist
 from ucl_dist.cli import main
+from ucl_dist.experiments.grid import expand
 from ucl_dist.experiments.loading import load_config
-from ucl_dist.experiments.sweeps import expand
 from ucl_dist.runtime.errors import UserError
 
 MINE = "optimizer.lr: 0.5\nviews.count: 4\nmemory.capacity: 64\n"

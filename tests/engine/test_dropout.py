@@ -7,7 +7,7 @@ from torch import nn
 from torchvision.ops import stochastic_depth
 
 from tests.tiny import PRECISE, assert_same_run, losses
-from ucl_dist.models.backbones import tried
+from ucl_dist.models.backbones import check_backbone
 from ucl_dist.models.dropout import Dropping, KeyedDropout
 from ucl_dist.runtime.errors import UserError
 
@@ -65,4 +65,4 @@ def test_dropout_that_cannot_be_keyed_by_row_is_refused():
             return F.dropout(crops.flatten(1).T.contiguous()).T
 
     with pytest.raises(UserError, match="first dimension"):
-        tried(Transposed(), "mine", 8)
+        check_backbone(Transposed(), "mine", 8)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.tiny import PRECISE, assert_same_run
-from ucl_dist.data.shards.outline import of_public
+from ucl_dist.data.shards.size_estimate import of_public
 from ucl_dist.engine.crops import lay_out
 from ucl_dist.engine.dry_run import DryRun
 from ucl_dist.engine.encoding import Batch, Encoding

@@ -15,7 +15,7 @@ from ucl_dist.config.schema import Train
 from ucl_dist.data.sources.folders import class_images
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn, metrics
-from ucl_dist.evaluation.protocols import effective_rank, score
+from ucl_dist.evaluation.scorer import effective_rank, score
 
 
 def oracle(bank, labels, queries, k, temperature):

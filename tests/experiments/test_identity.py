@@ -12,7 +12,7 @@ from tests.tiny import Tiny, assert_same_run
 from ucl_dist.cli import main
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.engine.trainer import Trainer
-from ucl_dist.experiments.finding import find
+from ucl_dist.experiments.lookup import find
 from ucl_dist.experiments.runs import Run, find_runs
 from ucl_dist.reporting.comparison import compare
 from ucl_dist.runtime.errors import UserError

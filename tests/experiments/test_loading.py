@@ -10,9 +10,9 @@ from tests.tiny import environment
 from ucl_dist.config.presets import PRESETS, kind
 from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import flatten
+from ucl_dist.experiments.grid import expand
 from ucl_dist.experiments.identity import experiment, identity_hash
 from ucl_dist.experiments.loading import load_config
-from ucl_dist.experiments.sweeps import expand
 from ucl_dist.runtime.errors import UserError
 
 BENCHMARKS = [name for name in PRESETS if kind(name) == "benchmarks"]

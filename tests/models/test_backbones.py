@@ -10,7 +10,7 @@ from ucl_dist.config.schema import Model
 from ucl_dist.engine.learner import Learner
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.models.backbones import tried
+from ucl_dist.models.backbones import check_backbone
 from ucl_dist.models.resnet import ResNet
 from ucl_dist.runtime.errors import UserError
 
@@ -45,7 +45,7 @@ def test_all_methods_start_from_one_backbone(tiny):
 @pytest.mark.filterwarnings("ignore:The default weight initialization")
 def test_torchvisions_networks_lose_their_heads_and_their_randomness(name, width):
     spec = Model(backbone=f"torchvision/{name}")
-    assert tried(Registry().backbone(spec).build(spec), name, 32) == (width, False)
+    assert check_backbone(Registry().backbone(spec).build(spec), name, 32) == (width, False)
 
 
 @pytest.mark.xdist_group("pool")
@@ -79,7 +79,7 @@ class Centred(nn.Module):
 )
 def test_a_backbone_that_would_depend_on_the_ranks_is_refused(network, reason):
     with pytest.raises(UserError, match=reason):
-        tried(network, "mine", 8)
+        check_backbone(network, "mine", 8)
 
 
 @pytest.fixture

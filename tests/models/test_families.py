@@ -13,7 +13,7 @@ from ucl_dist.engine.embedder import evaluating
 from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.models.backbones import build_backbone, tried
+from ucl_dist.models.backbones import build_backbone, check_backbone
 from ucl_dist.models.description import Network
 from ucl_dist.runtime.errors import UserError
 
@@ -54,7 +54,7 @@ def test_the_docs_name_these_families():
 @pytest.mark.parametrize(("name", "arguments"), CASES, ids=[name for name, _ in CASES])
 def test_two_groups_in_one_pass_are_two_passes(name, arguments):
     network = built(name, arguments)
-    assert tried(network, name, 64).width != 1000
+    assert check_backbone(network, name, 64).width != 1000
     apart = copy.deepcopy(network).double()
     place(network, torch.device("cpu"), torch.float64)
     crops = torch.randn(5, 3, 64, 64, dtype=torch.float64)

@@ -17,7 +17,7 @@ from ucl_dist.cli import main
 from ucl_dist.reporting import ranking
 from ucl_dist.reporting.contents import rounded_count
 from ucl_dist.reporting.groups import Group
-from ucl_dist.reporting.titles import entitle
+from ucl_dist.reporting.published_names import entitle
 
 pytestmark = pytest.mark.xdist_group("papers")
 

@@ -19,7 +19,7 @@ from ucl_dist.experiments.identity import experiment, scoring_keys
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.reporting.contents import Options
 from ucl_dist.reporting.groups import Group
-from ucl_dist.reporting.page import write_report
+from ucl_dist.reporting.html import write_report
 from ucl_dist.reporting.published import CHENG, SPLITS, published_for
 from ucl_dist.reporting.tables import FORMATS
 

@@ -19,7 +19,7 @@ from ucl_dist.experiments import identity
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.experiments.runs import find_runs
 from ucl_dist.reporting import comparison, contents, ranking
-from ucl_dist.reporting.page import write_report
+from ucl_dist.reporting.html import write_report
 from ucl_dist.reporting.paper_figures import _wrapped
 from ucl_dist.reporting.tables import _aligned
 from ucl_dist.runtime.console import console

@@ -13,7 +13,8 @@ from tests.images import write_image
 from tests.stored.make import COMMANDS, NETWORKS, arguments
 from tests.tiny import losses, rescore
 from ucl_dist.cli import main
-from ucl_dist.config.schema import Data, Model
+from ucl_dist.config.data import Data
+from ucl_dist.config.schema import Model
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.experiments import migrations

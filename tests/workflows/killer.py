@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-import ucl_dist.reporting.page  # noqa: F401 (imported once, before any fork)
+import ucl_dist.reporting.html  # noqa: F401 (imported once, before any fork)
 from tests.tiny import Tiny
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.experiments.runs import Run

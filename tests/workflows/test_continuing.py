@@ -92,7 +92,7 @@ def test_month_by_month_is_an_unbroken_run_bit_for_bit(photos, words):
 
 
 def go_on(path):
-    with patch("ucl_dist.reporting.page.write_report"):
+    with patch("ucl_dist.reporting.html.write_report"):
         ucl_dist.continue_run(path)
 
 
@@ -116,7 +116,7 @@ def test_it_reads_and_scores_only_what_is_new(photos, messages):
         assert main(["continue", "run"]) == main(["continue", "run"]) == 0
     assert (read.call_count, scored.call_count) == (10, 1)
     assert len(photos.tiny.train(*photos.words(["data.loader=auto"])).record()["starts"]) == 2
-    assert sorted(np.load(run.kept).files) == sorted([*map(str, final_state(run)["memory/ids"]), "format"])
+    assert sorted(np.load(run.memory_pixels).files) == sorted([*map(str, final_state(run)["memory/ids"]), "format"])
 
 
 def test_a_task_that_ends_within_a_batch_goes_on_from_the_next(tmp_path, tiny_root):

@@ -40,7 +40,7 @@ def test_results_depend_on_neither_the_log_nor_the_page(tiny, messages):
     lines = (run.path / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     (run.path / "metrics.jsonl").write_bytes(b"".join([lines[0], b"\0\xff{\n", lines[2], b"[]\n"]))
     assert main(["status", "run"]) == 0
-    with patch("ucl_dist.reporting.page.write_report", side_effect=ValueError):
+    with patch("ucl_dist.reporting.html.write_report", side_effect=ValueError):
         assert main(["train", *tiny.arguments()]) == 0
     assert run.results()["knn"] == tiny.train(name="whole").results()["knn"]
     assert main(["train", *tiny.arguments()]) == 0

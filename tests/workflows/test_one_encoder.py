@@ -277,7 +277,7 @@ def test_an_export_that_is_killed_at_any_rename_is_whole_or_refused_and_the_next
 
 def test_what_a_killed_writer_left_is_removed_by_the_next(tiny):
     run = tiny.train(*SHORT, "train.stop_after=1")
-    left = [aside(path) for path in (run.kept, run.encoder("task-001"), Path("out.npz"))]
+    left = [aside(path) for path in (run.memory_pixels, run.encoder("task-001"), Path("out.npz"))]
     of_another_file = aside(Path("other.npz"))
     for path in (*left, of_another_file):
         path.write_bytes(picture(0).tobytes())

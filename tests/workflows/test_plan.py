@@ -6,7 +6,7 @@ import pytest
 from tests.engine.test_invariants import METHODS
 from ucl_dist.cli import main
 from ucl_dist.data.shards.build import prepare
-from ucl_dist.data.shards.outline import of_data
+from ucl_dist.data.shards.size_estimate import of_data
 from ucl_dist.engine.dry_run import DryRun
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments.identity import experiment

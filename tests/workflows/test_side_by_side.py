@@ -11,8 +11,8 @@ import torch
 from tests.tiny import assert_same_run, command, own_processes, rehearsed
 from ucl_dist.cli import main, parse
 from ucl_dist.engine.devices import memory_bytes
-from ucl_dist.experiments.ledger import Cell, Ledger
 from ucl_dist.experiments.runs import Run, find_runs
+from ucl_dist.experiments.sweep_record import Cell, SweepRecord
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.sharing import RUNS_ON_GPU, shares
 from ucl_dist.runtime.storage import write_json
@@ -127,8 +127,8 @@ def test_a_run_is_held_to_its_share_of_a_gpu_and_what_it_holds_is_not_free():
     assert done.returncode == 0, done.stderr
 
 
-def test_a_ledger_of_the_first_format_still_opens_and_a_new_start_forgets_old_failures(capsys):
-    sweep = Ledger(Path("runs/.sweeps/a.json"))
+def test_a_sweep_record_of_the_first_format_still_opens_and_a_new_start_forgets_old_failures(capsys):
+    sweep = SweepRecord(Path("runs/.sweeps/a.json"))
     write_json(sweep.path, {"format": 1, "cells": [{"label": "x", "run": None, "error": "Old cause.", "status": 1}]})
     assert main(["status"]) == 0
     assert "Old cause." in capsys.readouterr().out

@@ -5,8 +5,8 @@ import pytest
 
 from tests.reporting.test_reports import report, rows
 from ucl_dist.cli import main
-from ucl_dist.experiments.ledger import Cell, Ledger
 from ucl_dist.experiments.runs import find_runs
+from ucl_dist.experiments.sweep_record import Cell, SweepRecord
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -59,7 +59,7 @@ def test_a_sweep_that_cannot_be_judged_is_refused_and_a_cell_that_failed_is_out(
     cell(tiny, "peeked", [99], validation="null")
     assert "no run that was scored on validation images" in refused()
     cell(tiny, "two", [50, 50], "optimizer.lr=0.001")
-    record = Ledger(Path("sweep/.sweeps/a.json"))
+    record = SweepRecord(Path("sweep/.sweeps/a.json"))
     record.write([Cell("optimizer.lr=0.001", "two-0"), Cell("optimizer.lr=0.5")])
     assert "optimizer.lr=0.5 never began" in refused()
     record.path.unlink()

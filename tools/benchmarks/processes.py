@@ -26,7 +26,7 @@ TOOLS = Path(__file__).parent.parent
 MOST_MINUTES = 20  # a command that takes longer has hung, and is killed
 # At the toy size imports would be nearly all of the time. So each part is forked from a process that has done them,
 # and runs its commands itself.
-LIBRARIES = ["ucl_dist.api", "ucl_dist.reporting.page", "timm", "lightly.loss", "sklearn.linear_model"]
+LIBRARIES = ["ucl_dist.api", "ucl_dist.reporting.html", "timm", "lightly.loss", "sklearn.linear_model"]
 if not GPU and importlib.util.find_spec("ffcv"):  # its import starts CUDA, which a forked process then cannot use
     LIBRARIES.append("ucl_dist.data.shards.beton")
 

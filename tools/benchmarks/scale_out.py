@@ -39,7 +39,7 @@ class OneOfMany(Ranks):
     def on_main(self, work: Any) -> Any:
         return work()
 
-    def highest(self, values: Sequence[int]) -> list[int]:
+    def all_max(self, values: Sequence[int]) -> list[int]:
         return list(values)
 
     def sum_(self, tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from benchmarks.looping import looping
 from benchmarks.timing import GPU, seconds, sized
 from benchmarks.workloads import WORKLOADS
 from ucl_dist.data.shards import reading
-from ucl_dist.evaluation.protocols import score
+from ucl_dist.evaluation.scorer import score
 
 IMAGES = 11 * (126_689 + 5_000)  # the bank and the test images, at the start and after each of ten tasks
 CROPS = 14_394_000  # that the run trains on

@@ -12,9 +12,9 @@ from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.processes import spawn
 
 if TYPE_CHECKING:
-    from ucl_dist.experiments.sweeps import Planned
-    from ucl_dist.workflows.rescore import Request
-    from ucl_dist.workflows.tuning import Tuning
+    from ucl_dist.experiments.grid import Planned
+    from ucl_dist.workflows.evaluate import Request
+    from ucl_dist.workflows.tune import Tuning
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def _spawned(options: Namespace) -> int:
 
 
 def train(options: Namespace) -> int | None:
-    from ucl_dist.experiments.sweeps import expand
+    from ucl_dist.experiments.grid import expand
 
     # With --jobs, the sweep's own process speaks for its cells. With only --procs, the first rank speaks.
     is_said_elsewhere = options.cell is not None if options.jobs > 1 else options.procs > 1
@@ -41,7 +41,7 @@ def train(options: Namespace) -> int | None:
 
 
 def tune(options: Namespace) -> int | None:
-    from ucl_dist.workflows.tuning import winners
+    from ucl_dist.workflows.tune import winners
 
     with silently() if options.cell is not None else nullcontext():
         cells = winners(_tuning(options), _queued(), record=options.cell is None)
@@ -57,14 +57,14 @@ def _queued() -> list[dict[str, Any]]:
 
 
 def _tuning(options: Namespace) -> "Tuning":
-    from ucl_dist.workflows.tuning import Tuning
+    from ucl_dist.workflows.tune import Tuning
 
     choosing = options.tuned, options.out, options.protocol, options.apart
     return Tuning(*choosing, list(dict.fromkeys(options.seeds)), options.overrides, options.plugin)
 
 
 def _run_sweep(cells: "list[Planned]", options: Namespace) -> int | None:
-    from ucl_dist.workflows.sweeping import Sweep
+    from ucl_dist.workflows.sweep import Sweep
 
     sweep = Sweep(cells)
     if options.cell is not None and options.procs > 1:
@@ -109,7 +109,7 @@ def embed(options: Namespace) -> int | None:
 def submit(options: Namespace) -> int:
     from ucl_dist.cluster.resources import read_resources
     from ucl_dist.cluster.submit import submit, submit_to_continue, submit_to_score
-    from ucl_dist.experiments.sweeps import expand
+    from ucl_dist.experiments.grid import expand
 
     resources = read_resources(vars(options), options.site)
     _check_what_goes_together(options)
@@ -119,7 +119,7 @@ def submit(options: Namespace) -> int:
     if options.runs:
         return submit_to_score(options.runs, _request(options), resources, options.dry_run, options.wait)
     if options.tuned:
-        from ucl_dist.workflows.tuning import winners
+        from ucl_dist.workflows.tune import winners
 
         cells = winners(_tuning(options), _queued(), record=not options.dry_run)
         return submit(cells, resources, ["ucl-dist", "tune", str(options.tuned)], options.dry_run, options.wait)
@@ -154,19 +154,19 @@ def _check_what_goes_together(options: Namespace) -> None:
 
 def plan(options: Namespace) -> None:
     from ucl_dist.cluster.resources import read_resources
-    from ucl_dist.experiments.sweeps import expand
+    from ucl_dist.experiments.grid import expand
 
     resources = read_resources(vars(options), options.site)
     with redirect_stdout(sys.stderr):
         sweep = expand(options.config, options.overrides, options.grid, options.seeds)
-    from ucl_dist.workflows.planning import costs, showing, speeds
+    from ucl_dist.workflows.planning import costs, formats, speeds
 
     with redirect_stdout(sys.stderr):  # so that messages stay out of the JSON
         hardware = costs.Hardware.asked_for(resources.nodes, resources.gpus_per_node, options.gpu_memory, options.gpu)
         hardware = hardware.shared(resources.runs_per_gpu, resources.cpus_per_task, sweep)
         planner = costs.Planner(hardware, speeds.known(sweep, options.benchmark))
         plans = planner.plan(sweep, detailed=True)
-    print(showing.as_json(plans, hardware) if options.json else showing.as_text(plans, hardware))
+    print(formats.as_json(plans, hardware) if options.json else formats.as_text(plans, hardware))
 
 
 def status(options: Namespace) -> None:
@@ -179,8 +179,8 @@ def report(options: Namespace) -> None:
     from ucl_dist.experiments.runs import find_runs
     from ucl_dist.reporting.comparison import compare
     from ucl_dist.reporting.contents import Options
+    from ucl_dist.reporting.published_names import arranged
     from ucl_dist.reporting.tables import FORMATS, show_table
-    from ucl_dist.reporting.titles import arranged
 
     if options.plots and options.plots.suffix.lower() != ".pdf":
         raise UserError(f"--plots writes a PDF, so end the name in .pdf, not {options.plots}.")
@@ -189,7 +189,7 @@ def report(options: Namespace) -> None:
         groups = compare(runs, options.protocol, options.on)
         groups = arranged(groups, options.names) if options.names else groups
         if options.pages:
-            from ucl_dist.workflows.pages import write_page
+            from ucl_dist.workflows.run_page import write_page
 
             for run in runs:
                 write_page(run)
@@ -210,14 +210,14 @@ def evaluate(options: Namespace) -> int | None:
         raise UserError("Name a run, or a folder of runs.")
     if options.procs > 1:
         return _spawned(options)
-    from ucl_dist.workflows.rescore import rescore_all
+    from ucl_dist.workflows.evaluate import rescore_all
 
     rescore_all(options.runs, _request(options))
     return None
 
 
 def _request(options: Namespace) -> "Request":
-    from ucl_dist.workflows.rescore import Request
+    from ucl_dist.workflows.evaluate import Request
 
     cassle = bool(options.cassle or options.cassle_lr or options.cassle_epochs)
     probes = options.linear, options.cluster, cassle, options.cassle_lr, options.cassle_epochs
@@ -276,8 +276,8 @@ def preview(options: Namespace) -> None:
 
 def configs(options: Namespace) -> None:
     from ucl_dist.config.presets import PRESETS, kind, summary
+    from ucl_dist.experiments.dump_config import with_sources
     from ucl_dist.experiments.loading import accept, resolve
-    from ucl_dist.experiments.showing import with_sources
 
     if options.config:
         with redirect_stdout(sys.stderr):  # so that messages stay out of the YAML

@@ -8,10 +8,10 @@ from ucl_dist.config import Config
 from ucl_dist.data.samples import select
 from ucl_dist.data.shards.build import ShardStatus, resolve_loader
 from ucl_dist.data.shards.manifest import Manifest, settings_of, shard_folder
-from ucl_dist.data.shards.outline import Outline, of_status
+from ucl_dist.data.shards.size_estimate import Outline, of_status
 from ucl_dist.data.streams import Stream
-from ucl_dist.experiments.finding import check_keys, find
 from ucl_dist.experiments.identity import identify, scoring_of
+from ucl_dist.experiments.lookup import check_keys, find
 from ucl_dist.experiments.runs import RUNS, Results, Run
 from ucl_dist.runtime.errors import UserError, need
 

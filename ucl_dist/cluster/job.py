@@ -14,7 +14,7 @@ import submitit
 
 from ucl_dist.cluster.queue import outcome_file, read_outcome, work_name
 from ucl_dist.cluster.tasks import meet, slurm_ranks
-from ucl_dist.experiments.finding import check_data
+from ucl_dist.experiments.lookup import check_data
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.errors import RunError, UserError
@@ -108,7 +108,7 @@ class Job:
 
     def _score(self, path: str, fields: dict[str, Any]) -> None:
         """Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
-        from ucl_dist.workflows.rescore import Request, rescore
+        from ucl_dist.workflows.evaluate import Request, rescore
 
         def saved() -> set[str]:
             return {file_stamp(file) for file in Path(path).glob("evaluations/[!.]*")}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_dist.experiments.runs import RUNS
-from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.console import watchdog
 from ucl_dist.runtime.errors import RunError
 from ucl_dist.runtime.storage import read_json, write_json
 
@@ -109,7 +109,7 @@ def largest_array(cluster: str | None) -> int:
     settings = ""
     if shutil.which("scontrol"):
         command = ["scontrol", *([f"--clusters={cluster}"] if cluster else []), "show", "config"]
-        with not_in_silence(lambda: "waiting for scontrol."):
+        with watchdog(lambda: "waiting for scontrol."):
             settings = subprocess.run(command, capture_output=True, text=True).stdout
     limits = re.findall(r"\b(?:MaxArraySize *= *|max_array_tasks=)(\d+)", settings)
     return max(1, min(map(int, limits), default=USUAL_ARRAY))  # 0 forbids arrays, and a single job is none
@@ -124,7 +124,7 @@ def _states(cluster: str | None) -> dict[tuple[str, str], str]:
     # A user's defaults would hide jobs.
     hiding = ("SQUEUE_", "SLURM_CLUSTERS")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(hiding)}
-    with not_in_silence(lambda: "waiting for squeue."):
+    with watchdog(lambda: "waiting for squeue."):
         answer = subprocess.run(command, capture_output=True, text=True, env=environment)
     if answer.returncode:
         raise RunError(f"squeue failed: {answer.stderr.strip()}")

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ucl_dist.cluster.queue import Queue, Ticket, submitted
-from ucl_dist.experiments import ledger
 from ucl_dist.experiments.identity import Identity, differences
-from ucl_dist.experiments.ledger import Cell, Ledger
 from ucl_dist.experiments.runs import RUNS, Run, folders_below
 from ucl_dist.experiments.staging import Stage
+from ucl_dist.experiments.sweep_record import FOLDER, Cell, SweepRecord
 from ucl_dist.reporting.summary import one_line
 from ucl_dist.runtime.console import console, printable
 from ucl_dist.runtime.errors import UserError
@@ -20,7 +19,7 @@ from ucl_dist.runtime.storage import read_text
 log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
+class StatusRow(NamedTuple):
     name: str
     state: str
     done: float
@@ -44,10 +43,12 @@ def show_status(paths: list[Path]) -> None:
             with_folder.update(map(id, own))
             rows.append(_of_run(run, cell_of.get(run.path.resolve()), own, queue))
         except UserError as error:
-            rows.append(Row(str(run.path), "damaged", 0, str(error)))
+            rows.append(StatusRow(str(run.path), "damaged", 0, str(error)))
     for cell, its_run in cells:
         if its_run is None or (cell.error and not its_run.exists):
-            rows.append(Row("-", "failed" if cell.error else "waiting", 0, _first_line(cell.error or ""), cell.label))
+            rows.append(
+                StatusRow("-", "failed" if cell.error else "waiting", 0, _first_line(cell.error or ""), cell.label)
+            )
     if not paths or any(path.resolve() == RUNS.resolve() for path in paths):
         rows += filter(None, (_of_job(ticket, queue) for ticket in tickets if id(ticket) not in with_folder))
 
@@ -62,15 +63,15 @@ def show_status(paths: list[Path]) -> None:
 
 def _cells(folders: list[Path]) -> Iterator[tuple[Cell, Run | None]]:
     """Those of the latest sweep come last."""
-    files = [path for folder in folders if folder.name == ledger.FOLDER for path in folder.glob("*.json")]
-    for sweep in map(Ledger, sorted(files, key=lambda path: path.stat().st_mtime)):
+    files = [path for folder in folders if folder.name == FOLDER for path in folder.glob("*.json")]
+    for sweep in map(SweepRecord, sorted(files, key=lambda path: path.stat().st_mtime)):
         try:
             yield from ((cell, sweep.run_of(cell)) for cell in sweep.cells())
         except UserError as error:
             log.warning("%s", error)
 
 
-def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) -> Row:
+def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) -> StatusRow:
     state = run.state
     job = next(filter(queue.is_active, tickets), None)
     failures = [(ticket, text) for ticket in tickets if (text := ticket.failure_since(run.path / "run.json"))]
@@ -99,21 +100,23 @@ def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) ->
     if alarm.exists():
         notes.insert(0, read_text(alarm).upper())
     choices = cell.label if cell else next((ticket.choices for ticket in tickets if ticket.choices), "")
-    return Row(str(run.path), state, 1 if run.finished else run.progress(), "; ".join(notes), choices)
+    return StatusRow(str(run.path), state, 1 if run.finished else run.progress(), "; ".join(notes), choices)
 
 
 def _first_line(text: str) -> str:
     return text.partition("\n")[0]
 
 
-def _of_job(ticket: Ticket, queue: Queue) -> Row | None:
+def _of_job(ticket: Ticket, queue: Queue) -> StatusRow | None:
     """One that has no run's folder."""
     outcome = ticket.outcome()
     if queue.is_active(ticket):
-        return Row(ticket.label, _job_state(ticket, queue), 0, _job_note(ticket))
+        return StatusRow(ticket.label, _job_state(ticket, queue), 0, _job_note(ticket))
     if outcome and outcome[0]:
-        return Row(ticket.label, "failed", 0, f"{_first_line(outcome[1])} See {ticket.log}")
-    return None if ticket.log.exists() else Row(ticket.label, "cancelled", 0, f"job {ticket.job_id} never started")
+        return StatusRow(ticket.label, "failed", 0, f"{_first_line(outcome[1])} See {ticket.log}")
+    return (
+        None if ticket.log.exists() else StatusRow(ticket.label, "cancelled", 0, f"job {ticket.job_id} never started")
+    )
 
 
 def _job_note(ticket: Ticket) -> str:

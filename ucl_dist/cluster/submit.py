@@ -31,19 +31,19 @@ from ucl_dist.config import Config
 from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
 from ucl_dist.engine.devices import requirements
+from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.identity import experiment
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.experiments.runs import RUNS, START, Run
-from ucl_dist.experiments.sweeps import Planned
 from ucl_dist.reporting.summary import one_line
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.storage import digest
 from ucl_dist.workflows.continuing import config_to_continue
+from ucl_dist.workflows.evaluate import Request, runs_to_score
 from ucl_dist.workflows.planning import room, speeds
 from ucl_dist.workflows.planning.costs import Hardware, Plan, Planner
-from ucl_dist.workflows.planning.showing import short_form
-from ucl_dist.workflows.rescore import Request, runs_to_score
+from ucl_dist.workflows.planning.formats import short_form
 
 log = logging.getLogger(__name__)
 

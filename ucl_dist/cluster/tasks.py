@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.console import watchdog
 from ucl_dist.runtime.errors import RunError, listing
 from ucl_dist.runtime.processes import open_store, store_environment
 from ucl_dist.runtime.storage import write_text
@@ -95,7 +95,7 @@ def meet(folder: Path) -> None:
 
 def _wait(attempt: Callable[[], T | None], describe: Callable[[], str]) -> T:
     deadline = time.monotonic() + START_SECONDS
-    with not_in_silence(describe):
+    with watchdog(describe):
         while not (result := attempt()):
             if time.monotonic() > deadline:
                 raise RunError(f"Gave up after {START_SECONDS} s: {describe()}")

@@ -4,13 +4,13 @@ A run's identity leaves out the keys that have these defaults, so never change o
 """
 
 import json
-import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
+from ucl_dist.config.data import Data
+from ucl_dist.config.scoring import Eval
 from ucl_dist.config.section import Count, Location, Positive, Section, Seed, Share, Weight
 from ucl_dist.config.text import flatten
 from ucl_dist.config.views import Views
@@ -28,6 +28,7 @@ OPERATIONAL = frozenset(
         "data.workers",
         "data.classes",
         "data.labelled",
+        "data.guard",
         "data.download",
         "model.weights",
         "train.device",
@@ -44,7 +45,17 @@ OPERATIONAL = frozenset(
         "eval.every_steps",
     }
 )
-PATHS = ("run_dir", "runs_dir", "plugins", "data.root", "data.shards", "data.classes", "data.labelled", "model.weights")
+PATHS = (
+    "run_dir",
+    "runs_dir",
+    "plugins",
+    "data.root",
+    "data.shards",
+    "data.classes",
+    "data.labelled",
+    "data.guard",
+    "model.weights",
+)
 
 
 class Options(Section):
@@ -56,107 +67,6 @@ class Options(Section):
 class ObjectiveOptions(Options):
     name: str
     """The objective. Naming another one drops the options that a preset set for the last."""
-
-
-def data_home() -> Path | None:
-    """The folder that holds a user's datasets and their shards, if they have named one."""
-    home = os.environ.get("UCL_DIST_DATA")
-    return Path(home).expanduser().absolute() if home else None
-
-
-class Data(Section):
-    dataset: str = "folder"
-    """How to read `data.root`: a layout of the [datasets page](datasets.md), or a plug-in's."""
-    root: Location | None = None
-    """The dataset as downloaded. Default: `<dataset>` under `$UCL_DIST_DATA`, else under `./data`."""
-    shards: Location | None = None
-    """The folder for its shards. Default: one under `$UCL_DIST_DATA/shards`, else under `./shards`."""
-    download: bool = False
-    """Download a public dataset into `data.root` if it is not there."""
-    loader: Literal["auto", "ffcv", "direct"] = "auto"
-    """`ffcv` reads shards and `direct` the dataset's own files. `auto` is `ffcv` where it is installed."""
-    workers: Count | None = None
-    """Threads that decode images. Default: one for each core."""
-    size: Annotated[int, Field(ge=8, le=1024)] = 32
-    """The side of the square that the encoder sees, in pixels."""
-    tasks: Count | None = None
-    """How many tasks the classes are cut into. Default: the dataset's own, or one for each class."""
-    task_by: Literal["class", "superclass", "recording", "random"] = "class"
-    """What makes a task: consecutive classes, CIFAR-100's superclasses, CORe50's recordings, or a `random` share of
-    all images, as CaSSLe draws it."""
-    label_by: Literal["object", "category"] = "object"
-    """CORe50's classes: its 50 objects or its 10 categories."""
-    classes: Location | None = None
-    """A text file with the classes to use, in stream order: one name a line, or ImageNet wnids."""
-    class_order: Literal["default", "seed", "per_seed", "cassle"] = "default"
-    """`default` is the list's order, the benchmark's, or by name. `seed` shuffles it by `split_seed`, and `cassle`
-    shuffles the labels as CaSSLe does. `per_seed` takes each run's `seed` as its `split_seed` and shuffles by that,
-    so that `--seeds` varies the order too, and tables average over the orders."""
-    labelled: Location | None = None
-    """Labelled images to score on: class folders, a list or packs. With it, `data.root` holds unlabelled tasks."""
-    folders: Literal["auto", "classes", "tasks"] = "auto"
-    """What `data.root`'s folders are, without `data.labelled`. `auto` is classes, unless all are named by date."""
-    per_class: Count | None = None
-    """Use at most this many training images of a class."""
-    validation: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Score on this share of the training images, held out, in place of the test split. For tuning."""
-    hold_out: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The share of each class that becomes the test split, where the dataset has none."""
-    split_seed: Seed = 0
-    """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
-    max_side: Annotated[int, Field(ge=8, le=4096)] = 512
-    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop."""
-    range: tuple[float, float] | None = None
-    """The values of black and white in images of more than 8 bits. Default: 0, and the dataset's depth."""
-    bands: tuple[Annotated[int, Field(ge=0)], ...] | None = None
-    """The bands to take, from 0: one for gray, or red, green and blue. One more is alpha. Default: as a file says."""
-    jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90
-    """Shards hold images of more than 128 x 128 pixels as JPEG of this quality, and others raw."""
-    skip_unreadable: bool = False
-    """Leave out images that cannot be decoded, and list them in the manifest."""
-
-    # These are no keys. The registry sets the layout, a migration whether identical files all count, and a run
-    # which tasks it has behind it and what white it was trained with.
-    _least_white: int = PrivateAttr(0)
-    _past: Any = PrivateAttr(None)
-    _layout: Any = PrivateAttr(None)
-    _keeps_copies: bool = PrivateAttr(False)
-
-    @property
-    def special_features(self) -> list[str]:
-        """What these keys ask of a layout, which only some offer."""
-        features = [f"task_by={self.task_by}", f"label_by={self.label_by}", f"folders={self.folders}"]
-        features.append("labelled" if self.labelled else "")
-        return [
-            feature for feature in features if feature not in ("task_by=class", "label_by=object", "folders=auto", "")
-        ]
-
-    @property
-    def shuffles_classes(self) -> bool:
-        """Whether `split_seed` decides the order of the classes."""
-        return self.class_order in ("seed", "per_seed")
-
-    @property
-    def source(self) -> Path:
-        return self.root or (data_home() or Path.cwd() / "data") / self.dataset
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.task_by == "random" and self.class_order != "default":
-            raise ValueError("with data.task_by=random every task has every class: drop data.class_order")
-        if self.task_by in ("superclass", "recording") and (
-            self.tasks or self.classes or self.class_order != "default"
-        ):
-            raise ValueError(f"data.task_by={self.task_by} fixes the tasks: drop data.tasks and any class order")
-        if self.range and self.range[0] >= self.range[1]:
-            raise ValueError("data.range is [black, white], and black must be the lower")
-        if self.bands is not None and not 1 <= len(self.bands) <= 4:
-            raise ValueError("data.bands takes one to four bands")
-        if self.labelled and self.folders == "classes":
-            raise ValueError("with data.labelled, data.root's folders are tasks: drop data.folders")
-        if self.labelled and (self.tasks or self.class_order != "default"):
-            raise ValueError("with data.labelled the tasks are data.root's folders: drop data.tasks and class_order")
-        return self
 
 
 class Stream(Section):
@@ -336,27 +246,6 @@ class Train(Section):
         if self.precision != "auto":
             return self.precision
         return "fp32" if not gpu else "bf16" if has_bf16 else "fp16"
-
-
-class Eval(Section):
-    headline: Literal["all_classes", "within_task", "linear"] = "all_classes"
-    """The protocol that summaries show first. All of kNN's are measured."""
-    linear: bool = False
-    """Also fit a linear probe at each evaluation."""
-    k: Count = 50
-    """Neighbours that vote, or the whole bank where it is smaller."""
-    temperature: Positive = 0.07
-    """A vote weighs exp(cosine / temperature)."""
-    crop: Share = 1.0
-    """Evaluation sees the central square of this share of an image's shorter side."""
-    bank_per_class: Count | None = None
-    """Put at most this many training images of a class in the bank."""
-    test_per_class: Count | None = None
-    """Score at most this many test images of a class."""
-    every_steps: Count | None = None
-    """Also evaluate inside tasks, for convergence curves."""
-    batch: Count = 256
-    """Images that one device encodes at a time."""
 
 
 class Config(Section):

@@ -78,7 +78,7 @@ class Samples:
 
 # Puts ascending ids into groups, each in a random order. It takes the group and the task of every id, the groups'
 # names, a seed and a purpose.
-Drawing = Callable[[np.ndarray, np.ndarray, np.ndarray, list[str], int, str], list[np.ndarray]]
+SubsetSampler = Callable[[np.ndarray, np.ndarray, np.ndarray, list[str], int, str], list[np.ndarray]]
 
 
 def by_class(
@@ -102,7 +102,7 @@ def grouped(ids: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
 def select(
     manifest: Manifest,
     config: Config,
-    drawing: Drawing = by_class,
+    drawing: SubsetSampler = by_class,
     seen: np.ndarray | None = None,
     as_given: bool = False,
 ) -> Samples:

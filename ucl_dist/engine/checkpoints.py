@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 FORMAT = 4  # which adds an encoder's description
 STATE = "state.json"  # as a tensor of bytes, since a long stream's scores outgrow a header
 KEPT = 2
-# A serial number, the step, and a checksum of the file.
-NAME = re.compile(r"(\d+)-step(\d+)-([0-9a-f]{12})\.safetensors")
+# A serial number, the step, a checksum of the file and, at a task's end, the number of tasks that are done.
+NAME = re.compile(r"(\d+)-step(\d+)-([0-9a-f]{12})(?:-tasks(\d+))?\.safetensors")
 
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
 
@@ -96,7 +96,7 @@ class Checkpoints:
         matches = [(path, NAME.fullmatch(path.name)) for path in self.folder.glob("*.safetensors")]
         return sorted(((path, match) for path, match in matches if match), key=lambda found: int(found[1][1]))
 
-    def save(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    def save(self, tensors: dict[str, Tensor], state: dict[str, Any], tasks: int | None = None) -> None:
         text = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
         content = _serialised({**_on_host(tensors), STATE: text}, {})
         earlier = self._listed()
@@ -104,10 +104,14 @@ class Checkpoints:
         with writing(self.folder):
             for abandoned in self.folder.glob(".*.partial"):
                 abandoned.unlink()
-            name = f"{serial:06d}-step{state['steps']}-{hashlib.sha256(content).hexdigest()[:12]}.safetensors"
-            write(self.folder / name, content)
-            for path, _ in earlier[: 1 - KEPT]:
-                path.unlink()
+            name = f"{serial:06d}-step{state['steps']}-{hashlib.sha256(content).hexdigest()[:12]}"
+            write(self.folder / f"{name}{'' if tasks is None else f'-tasks{tasks}'}.safetensors", content)
+            for path, match in earlier[: 1 - KEPT]:
+                if not match[4]:
+                    path.unlink()
+
+    def after(self, tasks: int) -> Stored:
+        return read([path for path, match in self._listed() if match[4] == str(tasks)][-1])
 
     def newest_state(self) -> dict[str, Any] | None:
         """For looking on: unlike `newest`, it moves no file."""

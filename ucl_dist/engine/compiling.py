@@ -11,7 +11,7 @@ from torch._inductor import config as inductor
 
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.runtime.causes import first_line
-from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.console import watchdog
 from ucl_dist.runtime.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ def compiles(setting: str, ranks: Ranks, activation_bytes: float) -> bool:
     repays = ranks.device.type == "cuda" and activation_bytes / ranks.size > COMPILE_FROM
     if setting == "false" or (setting == "auto" and not repays):
         return False
-    with not_in_silence(lambda: f"rank {ranks.rank} tries the compiler, or waits for the others to."):
+    with watchdog(lambda: f"rank {ranks.rank} tries the compiler, or waits for the others to."):
         obstacle = _obstacle(ranks.device)
-        [failed] = ranks.highest([int(obstacle is not None)])
+        [failed] = ranks.all_max([int(obstacle is not None)])
     if not failed:
         return True
     cause = obstacle or "the compiler does not start on another rank's node"

@@ -29,7 +29,7 @@ class Pass:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class RowLayout:
     """Rows are numbered set by set, image by image, view by view. Each rank takes a contiguous slice."""
 
     passes: list[Pass]
@@ -42,7 +42,7 @@ class Layout:
 @lru_cache(maxsize=16)
 def lay_out(
     shapes: tuple[tuple[int, int], ...], bn_views: int | None, micro_batch: int | None, rank: int, ranks: int
-) -> Layout:
+) -> RowLayout:
     """`shapes` holds (images, views) for each set. Each set has groups of its own, of `bn_views` views each.
 
     Take 3 images of 2 views, with bn_views=1, on 2 ranks. Rank 0 has rows 0, 1 and 2, which are in the groups
@@ -71,4 +71,4 @@ def lay_out(
         padded |= not table[:, first:stop].sum(1).all()
         first = stop
     restore = np.argsort(np.lexsort((group, owner))) if group.any() else None
-    return Layout(passes, counts, restore, limit if table.max() > limit else None, padded)
+    return RowLayout(passes, counts, restore, limit if table.max() > limit else None, padded)

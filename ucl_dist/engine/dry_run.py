@@ -15,7 +15,7 @@ from ucl_dist.data.streams import Iteration, Stream
 from ucl_dist.data.views.pixels import resident_bytes
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.encoding import Encoding
-from ucl_dist.engine.imagined import ImaginedCropper, ImaginedMemory, ImaginedPixels, ImaginedRanks
+from ucl_dist.engine.fakes import ImaginedCropper, ImaginedMemory, ImaginedPixels, ImaginedRanks
 from ucl_dist.engine.learner import Learner, Parts
 from ucl_dist.engine.meter import Meter
 from ucl_dist.engine.step import Step

@@ -15,7 +15,7 @@ from ucl_dist.data.views.pixels import Pixels, upload
 from ucl_dist.engine import batchnorm_kernels
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups, joined, statistics_frozen
 from ucl_dist.engine.cropping import Cropper
-from ucl_dist.engine.crops import Crops, Layout, lay_out
+from ucl_dist.engine.crops import Crops, RowLayout, lay_out
 from ucl_dist.engine.embedder import Embedder
 from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.ranks import Ranks
@@ -31,14 +31,14 @@ class Batch:
     """This rank's pixels for some sets of crops, in their largest size: [crops, 3, size, size] for each pass."""
 
     shapes: tuple[tuple[int, int], ...]
-    layout: Layout
+    layout: RowLayout
     pixels: Sequence[Tensor]
     ids: np.ndarray  # of the images that they and the smaller ones were made from
     smaller: "Batch | None" = None  # the views that follow
     iteration: int = 0
 
 
-def collector(layout: Layout, ranks: Ranks) -> Callable[[Tensor], Tensor]:
+def collector(layout: RowLayout, ranks: Ranks) -> Callable[[Tensor], Tensor]:
     """From this rank's outputs, pass by pass, to all ranks' in the order of the rows.
 
     It uploads that order once and keeps it, so a CUDA graph of its later calls holds no upload.

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=nn.Module)
 
 
-class Declares:
+class Traits:
     """What the engine may assume of a method. A subclass says it anew, since it may do more than its parent."""
 
     # The optional keys that it reads. None stands for `config.usage.ANYTHING`.
@@ -40,7 +40,7 @@ class Declares:
         return None
 
 
-class Hooks(nn.Module, Declares):
+class Hooks(nn.Module, Traits):
     """Plain tensor code for one device. Parameters are trained; they and buffers go into checkpoints.
 
     Keep all that must outlast a step in those, and do not keep the learner.

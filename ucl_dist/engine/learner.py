@@ -12,7 +12,7 @@ from ucl_dist.config import Config
 from ucl_dist.config.schema import Model
 from ucl_dist.engine.cpu import avoid_narrow_strides, avoid_single_columns
 from ucl_dist.engine.hooks import Hooks
-from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, structure, tried
+from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, check_backbone, structure
 from ucl_dist.models.description import Description, Methods, Network, Part
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
@@ -63,9 +63,9 @@ class Learner(nn.Module):
                 layer.eval()
         self._as_built = structure(self.backbone)
         self._from_plugins = from_plugins(config, registry)
-        self.width, self.has_dropout = tried(self.backbone, config.model.backbone, config.data.size)
+        self.width, self.has_dropout = check_backbone(self.backbone, config.model.backbone, config.data.size)
         smallest = config.views.spans(config.data.size)[-1].size
-        if network.any_size and tried(self.backbone, config.model.backbone, smallest).width != self.width:
+        if network.any_size and check_backbone(self.backbone, config.model.backbone, smallest).width != self.width:
             raise UserError(f"The backbone {config.model.backbone} gives smaller views features of another width.")
         seed_torch(config.seed, "objective")
         self.objective = registry.objectives[config.objective.name](config.objective, self)

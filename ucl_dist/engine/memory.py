@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ucl_dist.config import Config
 from ucl_dist.data.views.pixels import upload
-from ucl_dist.engine.hooks import Declares
+from ucl_dist.engine.hooks import Traits
 from ucl_dist.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Recalled:
     tasks: np.ndarray  # -1 online
 
 
-class Policy(Declares):
+class Policy(Traits):
     """Decides which images a memory keeps. A subclass defines `keep`, and holds no state: the memory does."""
 
     needs_tasks: ClassVar[bool] = False

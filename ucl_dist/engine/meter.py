@@ -81,9 +81,9 @@ class Meter(TorchDispatchMode):
             _results[call] = _mapped(_description, result)
             return result
         with no_dispatch():
-            return _mapped(self._new, _results[call], Description)
+            return _mapped(self._new, _results[call], TensorShape)
 
-    def _new(self, description: "Description") -> Tensor:
+    def _new(self, description: "TensorShape") -> Tensor:
         empty = torch.empty_strided(description.shape, description.stride, dtype=description.dtype, device="meta")
         return FakeTensor(self._fakes, empty, torch.device("cpu"))
 
@@ -92,14 +92,14 @@ class Meter(TorchDispatchMode):
 
 
 @dataclass(frozen=True)
-class Description:
+class TensorShape:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
 
-def _description(tensor: Tensor) -> Description:
-    return Description(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+def _description(tensor: Tensor) -> TensorShape:
+    return TensorShape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any, kind: type = Tensor) -> Any:

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ucl_dist.config.schema import Train
 from ucl_dist.engine import devices
 from ucl_dist.engine.graphs.recording import between_graphs
-from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.console import watchdog
 from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.limits import cores
 from ucl_dist.runtime.network import choose_interface
@@ -50,7 +50,7 @@ class Ranks:
             os.environ.pop("LOCAL_RANK", None)  # a job of one task has it, and Accelerate would start NCCL and DDP
         self.size = expected
         # On a mixed partition all take the oldest GPU's precision: scaled and unscaled gradients must never meet.
-        [lacks_bf16] = self.highest([int(not (gpu and torch.cuda.is_bf16_supported(including_emulation=False)))])
+        [lacks_bf16] = self.all_max([int(not (gpu and torch.cuda.is_bf16_supported(including_emulation=False)))])
         self.precision = train.resolved_precision(gpu, has_bf16=not lacks_bf16)
         self.compute_dtype = DTYPES[self.precision]
         self.dtype = torch.promote_types(self.compute_dtype, torch.float32)  # of weights, features and losses
@@ -101,7 +101,7 @@ class Ranks:
                 outcome = [True, None, (UserError if isinstance(error, UserError) else RunError)(str(error))]
             dist.broadcast_object_list(outcome, 0, group=_hosts)
         else:
-            with not_in_silence(lambda: f"rank {self.rank} waits for work that rank 0 does alone."):
+            with watchdog(lambda: f"rank {self.rank} waits for work that rank 0 does alone."):
                 while not outcome[0]:
                     dist.broadcast_object_list(outcome, 0, group=_hosts)
         _, result, failure = outcome
@@ -126,7 +126,7 @@ class Ranks:
             done.set()
             thread.join()
 
-    def highest(self, values: Sequence[int]) -> list[int]:
+    def all_max(self, values: Sequence[int]) -> list[int]:
         """The maximum of each value over the ranks. It goes between hosts, and never waits for a GPU."""
         if self.size == 1:
             return list(values)
@@ -275,7 +275,7 @@ def _join(backend: str, timeout: timedelta) -> None:
         os.environ["OMP_NUM_THREADS"] = str(cores_per_rank())
         torch.set_num_threads(cores_per_rank())
     rank, size, host = (os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    with not_in_silence(lambda: f"rank {rank} waits for all {size} ranks to connect, through {host}."):
+    with watchdog(lambda: f"rank {rank} waits for all {size} ranks to connect, through {host}."):
         if not dist.is_initialized():
             store, own, everyone = next(dist.rendezvous("env://", timeout=timeout))
             choose_interface(store, own, everyone)

@@ -98,19 +98,19 @@ def _solve(problem: _Problem, ranks: Ranks) -> Tensor:
     """L-BFGS compares floats, so the main rank runs it. The others work out their share whenever it asks."""
     correlation = problem.correlation()
     if not ranks.is_main:
-        while ranks.highest([0])[0]:
+        while ranks.all_max([0])[0]:
             problem.loss_and_gradient(problem.zeros())
         return problem.zeros()
 
     basis = _whitening(correlation, problem)
 
     def evaluate(variables: Tensor) -> tuple[Tensor, Tensor]:
-        ranks.highest([1])
+        ranks.all_max([1])
         loss, gradient = problem.loss_and_gradient(basis @ variables)
         return loss, basis.T @ gradient
 
     variables, has_converged = minimise(evaluate, problem.zeros(), TOLERANCE, ITERATIONS)
-    ranks.highest([0])
+    ranks.all_max([0])
     if not has_converged:
         log.warning("The linear probe has not quite converged, so its score may be a little off.")
     return basis @ variables

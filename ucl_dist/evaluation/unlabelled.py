@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ucl_dist.engine.encoding import Encoding
 from ucl_dist.evaluation.knn import unit_
-from ucl_dist.evaluation.protocols import PROTOCOLS, check_finite, effective_rank
+from ucl_dist.evaluation.scorer import PROTOCOLS, check_finite, effective_rank
 from ucl_dist.runtime.seeds import generator
 
 IMAGES = 1000

@@ -13,8 +13,8 @@ from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.usage import unused_keys
 from ucl_dist.config.validation import validated
 from ucl_dist.experiments.identity import CODE, differences, experiment, in_words
+from ucl_dist.experiments.initial_weights import with_starting_weights
 from ucl_dist.experiments.runs import Run
-from ucl_dist.experiments.starting import with_starting_weights
 from ucl_dist.runtime.errors import UserError, listing
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree
 from ucl_dist.config.usage import ANYTHING, PREDICTOR, PROJECTOR, unused_keys
 from ucl_dist.config.validation import validated
-from ucl_dist.data.samples import Drawing, by_class, grouped
+from ucl_dist.data.samples import SubsetSampler, by_class, grouped
 from ucl_dist.evaluation.change import COLLAPSED, has_collapsed
 from ucl_dist.evaluation.metrics import mean
 from ucl_dist.experiments import identity as ids
@@ -255,7 +255,7 @@ def is_incomplete(run: Record) -> bool:
     return run["identity"][TASKS] is None
 
 
-def drawing(run: Record) -> Drawing:
+def drawing(run: Record) -> SubsetSampler:
     return _over_all_classes if run.get("began_in_format") == 1 else by_class
 
 

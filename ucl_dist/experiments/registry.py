@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import create_model
 
 from ucl_dist.config import Config, Options
-from ucl_dist.config.schema import Data, Model, ObjectiveOptions
+from ucl_dist.config.data import Data
+from ucl_dist.config.schema import Model, ObjectiveOptions
 from ucl_dist.config.usage import ANYTHING
 from ucl_dist.data.sources.catalog import Layout
 from ucl_dist.engine.memory import Policy
@@ -19,9 +20,9 @@ from ucl_dist.experiments.patches import Patch, in_force
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.models.backbones import Backbone
 from ucl_dist.objectives.objective import Objective
+from ucl_dist.runtime.discovery import modules_in
 from ucl_dist.runtime.errors import UserError, unknown
 from ucl_dist.runtime.storage import digest
-from ucl_dist.runtime.tables import modules_in
 from ucl_dist.strategies.strategy import Strategy
 
 PACKAGES = ("objectives", "strategies", "policies", "models", "data.sources.layouts")

@@ -14,9 +14,10 @@ from typing import Any
 import yaml
 
 from ucl_dist.config import Config
+from ucl_dist.config.data import Data
 from ucl_dist.config.layering import Stack
 from ucl_dist.config.presets import Layer
-from ucl_dist.config.schema import DEFAULTS, Data
+from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree, flatten, parse_override, parse_tree
 from ucl_dist.data.shards.manifest import Manifest, load_manifest
 from ucl_dist.data.shards.prepared import Past
@@ -83,7 +84,7 @@ class Run:
         return self.path / "report.html"
 
     @property
-    def kept(self) -> Path:
+    def memory_pixels(self) -> Path:
         return self.path / "memory.npz"
 
     @property
@@ -139,9 +140,9 @@ class Run:
         needs_memory = may_grow and self.identity()["memory.policy"] != "none"
         if manifest is None or manifest.has_labelled_stream or not manifest.task_names:
             return None
-        if needs_memory and not self.kept.exists():
+        if needs_memory and not self.memory_pixels.exists():
             return None
-        return Past(manifest, may_grow, self.kept if needs_memory else None)
+        return Past(manifest, may_grow, self.memory_pixels if needs_memory else None)
 
     def encoder(self, name: str) -> Path:
         return self.path / "encoders" / f"{name}.safetensors"

@@ -116,7 +116,7 @@ class Trial(NamedTuple):
 
 
 @torch.no_grad()
-def tried(backbone: nn.Module, name: str, size: int) -> Trial:
+def check_backbone(backbone: nn.Module, name: str, size: int) -> Trial:
     """Refuses a backbone that is random in any way but dropout, or that mixes images in any way but BatchNorm."""
     trial = copy.deepcopy(backbone).train()
     for module in trial.modules():

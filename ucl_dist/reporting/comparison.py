@@ -34,12 +34,12 @@ from ucl_dist.experiments.identity import (
 )
 from ucl_dist.experiments.migrations import SUBSETS, marked
 from ucl_dist.experiments.runs import Results, Run, target_of
-from ucl_dist.experiments.tunings import read_choices
+from ucl_dist.experiments.tuning_record import read_choices
 from ucl_dist.reporting.groups import Group, by_benchmark
-from ucl_dist.reporting.naming import name_all
 from ucl_dist.reporting.published import published_for
+from ucl_dist.reporting.published_names import entitle
+from ucl_dist.reporting.row_names import name_all
 from ucl_dist.reporting.summary import protocol_words
-from ucl_dist.reporting.titles import entitle
 from ucl_dist.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

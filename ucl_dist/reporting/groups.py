@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from ucl_dist.experiments.identity import Identity
 from ucl_dist.experiments.runs import Results, Run
-from ucl_dist.experiments.tunings import Choice
+from ucl_dist.experiments.tuning_record import Choice
 from ucl_dist.reporting.published import Published
 
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 from ucl_dist.evaluation.metrics import mean
 from ucl_dist.reporting.figures import WORK, style
 from ucl_dist.reporting.groups import Group, by_benchmark
-from ucl_dist.reporting.titles import in_published_words
+from ucl_dist.reporting.published_names import in_published_words
 from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import replacing

@@ -22,7 +22,7 @@ from ucl_dist.reporting.contents import (
     title_of,
 )
 from ucl_dist.reporting.groups import Group, by_benchmark
-from ucl_dist.reporting.titles import in_published_words
+from ucl_dist.reporting.published_names import in_published_words
 from ucl_dist.runtime.console import console, printable
 
 LATEX = {

@@ -66,7 +66,7 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
 
 
 @contextmanager
-def not_in_silence(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
+def watchdog(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
     """Say what this process is doing, on any rank, whenever it has not called the yielded function for a while."""
     ended = threading.Event()
     since = time.monotonic()

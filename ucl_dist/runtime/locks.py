@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.console import watchdog
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import writing
 
@@ -59,7 +59,7 @@ def _take(descriptor: int, path: Path, refusal: str | None) -> str | None:
         if refusal:
             raise UserError(refusal) from None
         log.info("Waiting for the process that is working in %s.", path.parent)
-        with not_in_silence(lambda: f"waiting for the process that is working in {path.parent}."):
+        with watchdog(lambda: f"waiting for the process that is working in {path.parent}."):
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, WHOLE_FILE)
     except OSError as error:
         if error.errno not in UNSUPPORTED:

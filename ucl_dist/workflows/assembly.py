@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ucl_dist.config import Config
-from ucl_dist.data.samples import Drawing, Samples, by_class, select
+from ucl_dist.data.samples import Samples, SubsetSampler, by_class, select
 from ucl_dist.data.shards.build import ShardStatus, prepare
 from ucl_dist.data.shards.manifest import READERS, Manifest
-from ucl_dist.data.shards.outline import of_catalog
+from ucl_dist.data.shards.size_estimate import of_catalog
 from ucl_dist.data.streams import Stream
 from ucl_dist.data.views.pixels import Pixels
 from ucl_dist.engine import footprint
@@ -25,18 +25,18 @@ from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.learner import Learner, from_plugins
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.engine.trainer import Trainer
-from ucl_dist.evaluation.protocols import has_task_networks
+from ucl_dist.evaluation.scorer import has_task_networks
 from ucl_dist.experiments import migrations
-from ucl_dist.experiments.finding import check_data
 from ucl_dist.experiments.identity import Identity, identify, scoring_of
+from ucl_dist.experiments.initial_weights import note_departures
+from ucl_dist.experiments.lookup import check_data
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run
-from ucl_dist.experiments.starting import note_departures
 from ucl_dist.models.description import Description, white_of
-from ucl_dist.runtime.console import not_in_silence, silently
+from ucl_dist.runtime.console import silently, watchdog
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import sharing
-from ucl_dist.workflows.saved import inherited_hashes
+from ucl_dist.workflows.stored_run import inherited_hashes
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +53,10 @@ class Assembly:
         self.ranks = ranks
         # A stored run has its own of these, which `adopt` sets.
         self.inherited: np.ndarray | None = None
-        self.drawing: Drawing = by_class
+        self.drawing: SubsetSampler = by_class
         self.pauses: list[int] = []
         self.has_checkpoint = goes_on
-        self._memory = -ranks.highest([-memory_bytes(ranks.device)])[0]  # of the smallest device
+        self._memory = -ranks.all_max([-memory_bytes(ranks.device)])[0]  # of the smallest device
         check = (lambda _: None) if goes_on else partial(check_data, config)
         self.prepared = ranks.on_main(lambda: prepare(config.data, data_checked, self._check_before_reading, check))
 
@@ -151,7 +151,7 @@ class Assembly:
             return config.train.micro_batch
         dry_run = DryRun(config, Registry(config.plugins), manifest, ranks.device.type, ranks.precision)
         try:
-            with not_in_silence(lambda: "working out how a step will fit the device."):
+            with watchdog(lambda: "working out how a step will fit the device."):
                 fit = footprint.fit(dry_run, ranks.size, self._memory)
         except NeedsValuesError:
             log.info("This model cannot run on shapes alone, so nothing has checked that a step fits the device.")

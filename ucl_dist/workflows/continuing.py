@@ -16,7 +16,7 @@ from ucl_dist.experiments.staging import Stage
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.signals import Signals
 from ucl_dist.workflows.assembly import Assembly
-from ucl_dist.workflows.saved import needs_plugin
+from ucl_dist.workflows.stored_run import needs_plugin
 from ucl_dist.workflows.trackers import check_trackers
 from ucl_dist.workflows.training import Work, is_done, show
 
@@ -126,7 +126,7 @@ def _known_tasks(run: Run, assembly: Assembly) -> int:
     if old is None:
         raise UserError(f"{run.path} is of an earlier release. Repeat its command once, on the data that it had.")
     if new[: len(old)] != old and not run.results()["labelled"]:
-        missing = run.kept if run.data.exists() else run.data
+        missing = run.memory_pixels if run.data.exists() else run.data
         raise UserError(f"{missing} is missing, so this run needs the images of its earlier tasks to go on.")
     if new[: len(old)] != old:
         raise UserError(

@@ -25,8 +25,8 @@ from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.encoder import load_from_run
-from ucl_dist.workflows.saved import MAY_CHANGE, note_revisions, stored_config
-from ucl_dist.workflows.spool import spooling
+from ucl_dist.workflows.npz_writer import spooling
+from ucl_dist.workflows.stored_run import MAY_CHANGE, note_revisions, stored_config
 
 SORTED = 200_000  # a folder's files are put in order this many at a time
 BATCHES = 8  # that each rank takes in a round

@@ -26,7 +26,7 @@ from ucl_dist.models.backbones import build_backbone, takes
 from ucl_dist.models.description import Description, Methods, Preprocessing
 from ucl_dist.models.weights import State, fitted, load_whole
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.workflows.saved import needs_plugin
+from ucl_dist.workflows.stored_run import needs_plugin
 
 Picture = str | Path | Image.Image
 

@@ -21,8 +21,8 @@ from ucl_dist.models.description import Description, white_of
 from ucl_dist.runtime.storage import digest, file_digest, replacing, write_text
 from ucl_dist.workflows import onnx
 from ucl_dist.workflows.encoder import Encoder, load_from_run
-from ucl_dist.workflows.exported import FIRST_LINE, replacing_export
-from ucl_dist.workflows.saved import Opened, note_revisions, opened, stored_config, trained_hashes
+from ucl_dist.workflows.export_folder import FIRST_LINE, replacing_export
+from ucl_dist.workflows.stored_run import Opened, note_revisions, opened, stored_config, trained_hashes
 
 log = logging.getLogger(__name__)
 

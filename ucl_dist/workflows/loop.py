@@ -18,13 +18,14 @@ from ucl_dist.engine.trainer import Outcome, Trainer
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.identity import FINGERPRINT, Identity, differences, identity_hash
 from ucl_dist.experiments.runs import FORMAT, START, Run, encoder_of
-from ucl_dist.runtime.console import not_in_silence
+from ucl_dist.runtime.console import watchdog
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.signals import InterruptedRunError, Signals
 from ucl_dist.runtime.storage import Pace, write_json, writing
 from ucl_dist.workflows.baseline import baseline
 from ucl_dist.workflows.journal import Journal
 from ucl_dist.workflows.scoring import evaluate, say_why, scored_again
+from ucl_dist.workflows.update import Update, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Position:
     backward_crops: int | None = 0  # None where an earlier release took side gradients, and did not count them
     seconds: float = 0.0  # in the loop, over all starts
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)  # one for each task, if updates are checked
 
     @property
     def rows(self) -> int:
@@ -122,12 +124,13 @@ class Loop:
         self._saved_at = time.monotonic()
         self._resumed_at = self._saved
         self._scoring = scoring
+        self._update = Update(trainer, samples, run, self._poll)
 
     def train(self) -> bool:
         """Go on to the stream's end, which returns True, or to `train.stop_after`."""
         position = self.position
         stop_after = self.config.train.stop_after
-        with self._signals, not_in_silence(self._whereabouts) as self._moved_on:
+        with self._signals, watchdog(self._whereabouts) as self._moved_on:
             try:
                 self._follow_the_scoring()
                 while True:
@@ -148,6 +151,8 @@ class Loop:
         position = self.position
         iteration = stream.at(position.iterations)
         upcoming = stream.at(min(position.iterations + self.config.stream.repeats, stream.iterations - 1)).ids
+        if self._update.is_active and position.iterations in (0, *stream.ends):
+            self._update.begin(iteration.task)
         before = self.trainer.backward_crops
         self.trainer.step(iteration, upcoming, partial(self._record, iteration))
         if position.backward_crops is not None:
@@ -198,11 +203,18 @@ class Loop:
             start = baseline(backbone, self.trainer.encoding, self.samples)
             self._keep_encoder(start, START, seen=0)
             self._on_score(self._evaluate(start, row=None, seen=0))
+            if self._update.is_active:
+                self._save(even_if_unmoved=True, tasks=0)
         for row in range(position.rows, self.stream.rows_due(position.iterations)):
+            if self._update.is_active and len(position.verdicts) == row:
+                before, _ = self.ranks.on_main(partial(self._checkpoints.after, row))
+                position.verdicts.append(self._update.end(row, before))
             self._keep_encoder(backbone, encoder_of(row), seen=row + 1)
             self._on_score(self._evaluate(backbone, row, seen=row + 1))
-            [is_cheap] = self.ranks.highest([self.ranks.is_main and self._pace.is_due])
-            if row < FEW_TASKS or is_cheap:
+            [is_cheap] = self.ranks.all_max([self.ranks.is_main and self._pace.is_due])
+            if self._update.is_active:
+                self._save(even_if_unmoved=True, tasks=row + 1)
+            elif row < FEW_TASKS or is_cheap:
                 self._save()
         if every and position.steps % every == 0 and position.steps > position.evaluations[-1]["step"]:
             self._on_score(self._evaluate(backbone, row=None, seen=self.stream.at(position.iterations - 1).task + 1))
@@ -230,14 +242,14 @@ class Loop:
     def _poll(self) -> None:
         """Between steps and between an evaluation's chunks, ranks agree on whether to save and to stop."""
         overdue = time.monotonic() - self._saved_at >= 60 * self.config.train.checkpoint_minutes
-        signal, save = self.ranks.highest([self._signals.received, overdue])
+        signal, save = self.ranks.all_max([self._signals.received, overdue])
         self._moved_on()
         if signal or save:
             self._save()
         if signal:
             raise InterruptedRunError(signal, self.position.steps, advanced=self._saved != self._resumed_at)
 
-    def _save(self, even_if_unmoved: bool = False) -> None:
+    def _save(self, even_if_unmoved: bool = False, tasks: int | None = None) -> None:
         self._journal.flush()
         position = self.position
         if self._saved == (position.iterations, len(position.evaluations)) and not even_if_unmoved:
@@ -248,7 +260,9 @@ class Loop:
 
         def save() -> None:
             self._journal.sync()
-            self._checkpoints.save(self.trainer.state_dict(), {"steps": position.steps, "position": vars(position)})
+            self._checkpoints.save(
+                self.trainer.state_dict(), {"steps": position.steps, "position": vars(position)}, tasks
+            )
 
         with self._pace.saving():
             self.ranks.on_main(save)

@@ -14,8 +14,8 @@ from ucl_dist.engine.learner import place
 from ucl_dist.evaluation.change import Evaluation
 from ucl_dist.evaluation.metrics import LINEAR, PROTOCOLS, headline
 from ucl_dist.evaluation.progress import after_each_task
-from ucl_dist.evaluation.protocols import score
 from ucl_dist.evaluation.results import summary_of
+from ucl_dist.evaluation.scorer import score
 from ucl_dist.evaluation.unlabelled import describe
 from ucl_dist.experiments.identity import Identity, differences, in_words
 from ucl_dist.experiments.runs import START, Run, encoder_of

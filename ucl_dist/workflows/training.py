@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from ucl_dist.config import Config
-from ucl_dist.data.shards.kept import write_kept
+from ucl_dist.data.shards.memory_pixels import write_memory_pixels
 from ucl_dist.data.shards.reading import Reader
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments import migrations
-from ucl_dist.experiments.finding import Found, check_data, check_keys, find
 from ucl_dist.experiments.identity import Identity, differences
+from ucl_dist.experiments.lookup import Found, check_data, check_keys, find
 from ucl_dist.experiments.runs import FORMAT, Results, Run
 from ucl_dist.models.description import white_of
 from ucl_dist.reporting.summary import show_results
@@ -30,8 +30,8 @@ from ucl_dist.workflows.assembly import Assembly
 from ucl_dist.workflows.failures import failure_noted
 from ucl_dist.workflows.loop import Loop, handle_missing_checkpoints
 from ucl_dist.workflows.monitor import Monitor
-from ucl_dist.workflows.pages import write_page
 from ucl_dist.workflows.provenance import provenance
+from ucl_dist.workflows.run_page import write_page
 from ucl_dist.workflows.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class Work:
                     "So that it can go on, the run will keep up to %d of these images in %s, also when their files "
                     "are deleted. To keep none, train without a memory: -c finetune.",
                     assembly.config.memory.capacity,
-                    run.kept.name,
+                    run.memory_pixels.name,
                 )
             loop = None
 
@@ -185,11 +185,13 @@ class Work:
     def _keep_pixels(self, ids: np.ndarray) -> None:
         if self._keeps_pixels:
             distinct = np.unique(ids).tolist()
-            write_kept(self.run.kept, zip(distinct, Reader(self.assembly.prepared).images(distinct), strict=True))
+            write_memory_pixels(
+                self.run.memory_pixels, zip(distinct, Reader(self.assembly.prepared).images(distinct), strict=True)
+            )
 
     def _keep_pixels_if_missing(self) -> None:
         """As they are from a run of an earlier release."""
-        if self._keeps_pixels and not self.run.kept.exists() and not self.assembly.prepared.past:
+        if self._keeps_pixels and not self.run.memory_pixels.exists() and not self.assembly.prepared.past:
             stored = Checkpoints(self.run.path / "checkpoints").newest()
             if stored:
                 self._keep_pixels(stored[0]["memory/ids"].numpy())
@@ -227,6 +229,7 @@ class Work:
             "precision": loop.ranks.precision,
             "images": {"stream": loop.stream.sizes, **scores.images_of(samples)},
             "idle": position.idle,
+            "verdicts": position.verdicts,
             "class_list": config.data.classes is not None,
             "labelled": samples.labelled,
             "task_classes": samples.task_classes,

@@ -17,7 +17,7 @@ from PIL import Image
 from tests.images import picture, write_classes, write_image
 from tests.tiny import assert_same_run, environment
 from tests.workflows.test_resuming import files_limited_to
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards import build, reading
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.reading import Reader

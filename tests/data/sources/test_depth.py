@@ -20,7 +20,7 @@ import ucl_dist
 from tests.images import picture
 from tests.tiny import rescore
 from ucl_dist.cli import main
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.build import prepare, resolve_loader
 from ucl_dist.data.shards.reading import Reader
 from ucl_dist.data.sources.decode import Reading, decode

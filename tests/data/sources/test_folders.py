@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.images import write_classes, write_image
 from tests.tiny import Tiny
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.sources import folders
 from ucl_dist.data.sources.copies import without_copies

@@ -17,8 +17,8 @@ import scipy.io
 from torchvision import datasets
 
 from tests.images import write_classes, write_image
-from ucl_dist.config.schema import Data
-from ucl_dist.data.sources.download import PUBLISHED, Published
+from ucl_dist.config.data import Data
+from ucl_dist.data.sources.download import PUBLISHED, PublishedFile
 from ucl_dist.data.sources.layouts import cifar, read_catalog
 from ucl_dist.data.sources.layouts.imagenet import CMC, DEVKIT, listed_wnids
 from ucl_dist.experiments.loading import load_config
@@ -131,7 +131,7 @@ def mirror(python_cifar10, tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setitem(
-        PUBLISHED, "cifar10", [Published(f"http://127.0.0.1:{server.server_port}/{archive.name}", md5(archive))]
+        PUBLISHED, "cifar10", [PublishedFile(f"http://127.0.0.1:{server.server_port}/{archive.name}", md5(archive))]
     )
     yield archive
     server.shutdown()
@@ -279,7 +279,7 @@ def test_core50s_zip_is_checked_and_unpacked(core50, tmp_path, monkeypatch):
     archive = Path(shutil.make_archive(tmp_path / "core50" / core50.name, "zip", core50.parent, core50.name))
     with pytest.raises(UserError, match="checksum differs"):
         catalog("core50_seq", archive.parent)
-    monkeypatch.setitem(PUBLISHED, "core50", [Published(archive.name, md5(archive))])
+    monkeypatch.setitem(PUBLISHED, "core50", [PublishedFile(archive.name, md5(archive))])
     assert by_class(catalog("core50_seq", archive.parent), "test") == by_class(catalog("core50_seq", core50), "test")
 
 

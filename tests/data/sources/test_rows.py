@@ -11,7 +11,7 @@ import pytest
 import ucl_dist
 from tests.images import write_classes, write_image
 from tests.tiny import Tiny, assert_same_run
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.sources.layouts import read_catalog
 from ucl_dist.runtime.errors import UserError

@@ -10,7 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from ucl_dist.config.schema import DEFAULTS, Data
+from ucl_dist.config.data import Data
+from ucl_dist.config.schema import DEFAULTS
+from ucl_dist.data.shards.cleanup import clear, delete_unused, retire, retired
 from ucl_dist.data.shards.manifest import (
     MANIFEST,
     Entry,
@@ -22,13 +24,12 @@ from ucl_dist.data.shards.manifest import (
 )
 from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.reading import Reader
-from ucl_dist.data.shards.retiring import clear, delete_unused, retire, retired
 from ucl_dist.data.shards.scan import Scanner, pixel_hash
 from ucl_dist.data.sources.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.sources.decode import DEEPEST
 from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.layouts import layout_of, read_catalog
-from ucl_dist.runtime.console import not_in_silence, progress
+from ucl_dist.runtime.console import progress, watchdog
 from ucl_dist.runtime.errors import RunError, UserError, listing
 from ucl_dist.runtime.limits import cores
 from ucl_dist.runtime.locks import locked
@@ -99,7 +100,7 @@ def _with_hashes(prepared: Prepared, data: Data, catalog: Catalog | None) -> Pre
     if prepared.manifest.has_hashes or layout_of(data).official:
         return prepared
     reader = Reader(replace(prepared, catalog=catalog))
-    with not_in_silence(lambda: f"reading {prepared.folder} for copies of training images."):
+    with watchdog(lambda: f"reading {prepared.folder} for copies of training images."):
         for entry, start in zip(prepared.manifest.entries, reader.starts, strict=False):
             images = reader.images(range(start, start + entry.count))
             entry.hashes = entry.hashes or base64.b64encode(b"".join(map(pixel_hash, images))).decode()
@@ -123,7 +124,7 @@ class ShardStatus:
         self.past: list[Entry] = data._past.entries if data._past else []
         self.catalog: Catalog | None = None
         try:
-            with not_in_silence(lambda: f"listing {data.source}."):
+            with watchdog(lambda: f"listing {data.source}."):
                 self.catalog = read_catalog(data)
         except MissingDataError:
             if self.past or self.loader == "direct" or data.source.exists() or not (self.folder / MANIFEST).is_file():
@@ -133,7 +134,7 @@ class ShardStatus:
     def _stamped(self) -> list[tuple[Part, str]]:
         assert self.catalog is not None
         with (
-            not_in_silence(lambda: f"comparing the files in {self.data.source} with the manifest."),
+            watchdog(lambda: f"comparing the files in {self.data.source} with the manifest."),
             ThreadPoolExecutor(STAT_THREADS) as pool,
         ):
             return list(zip(self.catalog.parts, stamps_of(self.catalog.parts, pool), strict=True))
@@ -160,7 +161,7 @@ class ShardStatus:
         if self.catalog and not self._describes(manifest, self.catalog):
             return None
         before = repr(manifest.entries)
-        with not_in_silence(lambda: f"verifying the shards in {self.folder}."):
+        with watchdog(lambda: f"verifying the shards in {self.folder}."):
             if not all(self._usable(entry) for entry in manifest.entries):
                 return None
         if repr(manifest.entries) != before and os.access(self.folder, os.W_OK):

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ucl_dist.config.schema import DEFAULTS, Data, data_home
+from ucl_dist.config.data import Data, data_home
+from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.data.sources.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.sources.decode import DEEPEST, Reading
 from ucl_dist.data.sources.items import Packed

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.manifest import Entry, Manifest
 from ucl_dist.data.sources.catalog import Catalog, Items
 from ucl_dist.data.sources.items import Packed, name_mark

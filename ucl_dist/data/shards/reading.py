@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from ucl_dist.data.shards.kept import Kept
 from ucl_dist.data.shards.manifest import RAW_PIXELS, READERS
+from ucl_dist.data.shards.memory_pixels import MemoryPixels
 from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.slots import Slots
 from ucl_dist.data.sources.catalog import Items
@@ -29,7 +29,7 @@ class Reader:
         self.starts = np.cumsum([0, *(entry.count for entry in entries)])
         self._parts: list[Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]] = []
         self._largest = max(entry.largest for entry in entries)
-        kept = Kept(prepared.past.kept if prepared.past else None)
+        kept = MemoryPixels(prepared.past.kept if prepared.past else None)
         reading = prepared.manifest.reading
         for place, entry in enumerate(entries):
             if place < prepared.past_parts:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.manifest import Entry, Shard, reading_of
 from ucl_dist.data.sources.catalog import UNLABELLED, Part
 from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels

@@ -6,7 +6,7 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
 from ucl_dist.runtime.storage import read_text

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, check_classes
 from ucl_dist.data.sources.copies import without_copies
 from ucl_dist.data.sources.folders import (

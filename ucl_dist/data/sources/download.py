@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.runtime.console import progress
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import locked
@@ -15,7 +15,7 @@ from ucl_dist.runtime.storage import clearing_partials, replacing, writing
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedFile:
     """One official file of a dataset."""
 
     url: str
@@ -31,23 +31,25 @@ class Published:
                 raise UserError(f"{path} is not the official {self.name}: its checksum differs. Fetch it again.")
 
 
-def _idx(site: str, checksums: str) -> list[Published]:
+def _idx(site: str, checksums: str) -> list[PublishedFile]:
     names = [f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-    return [Published(site + name, md5) for name, md5 in zip(names, checksums.split(), strict=True)]
+    return [PublishedFile(site + name, md5) for name, md5 in zip(names, checksums.split(), strict=True)]
 
 
 _TORONTO = "https://www.cs.toronto.edu/~kriz/"
 _HOUSE_NUMBERS = "http://ufldl.stanford.edu/housenumbers/"
 PUBLISHED = {
-    "cifar10": [Published(_TORONTO + "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a")],
-    "cifar100": [Published(_TORONTO + "cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85")],
+    "cifar10": [PublishedFile(_TORONTO + "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a")],
+    "cifar100": [PublishedFile(_TORONTO + "cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85")],
     "core50": [
-        Published(
+        PublishedFile(
             "http://bias.csr.unibo.it/maltoni/download/core50/core50_128x128.zip",
             "745f3373fed08d69343f1058ee559e13",
         )
     ],
-    "tinyimagenet": [Published("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de")],
+    "tinyimagenet": [
+        PublishedFile("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de")
+    ],
     "mnist": _idx(
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         "f68b3c2dcbeaaa9fbdd348bbdeb94873 d53e105ee54ea40749a09fcbcd1e9432 "
@@ -59,8 +61,8 @@ PUBLISHED = {
         "bef4ecab320f06d8554ea6380940ec79 bb300cfdad3c16e7a12a480ee83cd310",
     ),
     "svhn": [
-        Published(_HOUSE_NUMBERS + "train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373"),
-        Published(_HOUSE_NUMBERS + "test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3"),
+        PublishedFile(_HOUSE_NUMBERS + "train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373"),
+        PublishedFile(_HOUSE_NUMBERS + "test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3"),
     ],
 }
 
@@ -101,7 +103,7 @@ def download(data: Data) -> None:
                     file.check(partial)
 
 
-def _fetch(file: Published, target: Path, data: Data) -> None:
+def _fetch(file: PublishedFile, target: Path, data: Data) -> None:
     try:
         with (
             urllib.request.urlopen(file.url, timeout=30) as response,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, Catalog, check_classes, class_incremental, from_tasks, parts_by_group
 from ucl_dist.data.sources.class_folders import hold_out
 from ucl_dist.data.sources.folders import check_count, name_order, natural

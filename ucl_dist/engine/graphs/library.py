@@ -194,7 +194,7 @@ class Graphs:
         return False
 
     def _any(self, kind: _Kind, flag: bool) -> bool:
-        return bool(self._ranks.highest([int(flag)])[0]) if kind.is_shared else flag
+        return bool(self._ranks.all_max([int(flag)])[0]) if kind.is_shared else flag
 
     def _eagerly(self, function: Function, inputs: Sequence[Tensor]) -> Tensor:
         with self.pausing():

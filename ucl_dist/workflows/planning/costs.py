@@ -11,16 +11,16 @@ import torch
 from ucl_dist.config import Config
 from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
-from ucl_dist.data.shards.outline import Outline, of_data
+from ucl_dist.data.shards.size_estimate import Outline, of_data
 from ucl_dist.data.views.pixels import resident_bytes
 from ucl_dist.engine import footprint
 from ucl_dist.engine.devices import gpu_share
 from ucl_dist.engine.dry_run import DryRun, NeedsValuesError, StepCost
 from ucl_dist.engine.graphs.choice import repay
 from ucl_dist.engine.ranks import DTYPES
+from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.identity import experiment
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.experiments.sweeps import Planned
 from ucl_dist.runtime.console import progress
 from ucl_dist.runtime.storage import digest
 from ucl_dist.workflows.planning import evaluations, room, speeds

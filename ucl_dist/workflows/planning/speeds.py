@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ucl_dist.engine.dry_run import StepCost
+from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.identity import Identity
 from ucl_dist.experiments.runs import RUNS, Run, find_runs
-from ucl_dist.experiments.sweeps import Planned
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, read_text
 from ucl_dist.workflows.planning.evaluations import ImageCost

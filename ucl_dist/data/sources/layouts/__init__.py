@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import Catalog, Layout
 from ucl_dist.data.sources.download import MissingDataError, download
+from ucl_dist.runtime.discovery import modules_in
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.runtime.tables import modules_in
 
 
 @cache

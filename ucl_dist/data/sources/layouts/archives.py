@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.download import PUBLISHED
 from ucl_dist.data.sources.folders import locate
 from ucl_dist.runtime.console import progress

@@ -7,10 +7,10 @@ from typing import IO, cast
 
 import numpy as np
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, Catalog, Layout, by_label, class_incremental, class_list, from_tasks
 from ucl_dist.data.sources.class_folders import class_folders
-from ucl_dist.data.sources.download import PUBLISHED, MissingDataError, Published
+from ucl_dist.data.sources.download import PUBLISHED, MissingDataError, PublishedFile
 from ucl_dist.data.sources.folders import TEST, TRAIN, VALIDATION, locate, split_folder
 from ucl_dist.runtime.errors import UserError, listing
 
@@ -50,8 +50,8 @@ BINARY = {
 }
 PYTHON = {"cifar10": ("cifar-10-batches-py", "batches.meta"), "cifar100": ("cifar-100-python", "meta")}
 BINARY_ARCHIVES = {
-    "cifar10": Published("cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"),
-    "cifar100": Published("cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8"),
+    "cifar10": PublishedFile("cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"),
+    "cifar100": PublishedFile("cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8"),
 }
 
 

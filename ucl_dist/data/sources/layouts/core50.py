@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import Catalog, Layout, check_classes, class_incremental, class_list, make_part
 from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.folders import images_in, subfolders

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, Catalog, Layout, by_label, class_incremental, class_list
 from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.folders import locate

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import Catalog, Layout, Part, class_list, make_part
 from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.folders import locate

@@ -4,17 +4,16 @@ import logging
 import unicodedata
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources import from_rows
+from ucl_dist.data.sources.arrivals import new_tasks
 from ucl_dist.data.sources.catalog import (
-    UNLABELLED,
     ByClass,
     Catalog,
     Layout,
     check_classes,
     class_incremental,
     class_list,
-    make_part,
     parts_by_group,
 )
 from ucl_dist.data.sources.class_folders import DATE, class_folders, inner
@@ -78,17 +77,7 @@ def _unlabelled(tasks: dict[str, list[str]], within: str, data: Data, order: lis
             f"{data.source} is read as tasks without labels, so it has no classes to cut or order.\n"
             "Drop data.tasks, class_order and classes or, if its folders are classes, set data.folders=classes."
         )
-    known = data._past.tasks if data._past else {}
-    for name in tasks.keys() & known.keys():
-        late = data._past.unknown(name, tasks[name])
-        if late:
-            raise UserError(
-                f"The task {name} has images that the run did not train on, and a task is learned once: "
-                f"{listing(late, 3)}.\nMove them to a task of their own."
-            )
-    new = {name: images for name, images in tasks.items() if name not in known}
-    parts = [make_part("train", task, [(UNLABELLED, images)]) for task, images in enumerate(new.values(), len(known))]
-    names = [*known, *new]
+    names, parts = new_tasks(tasks, data)
     if data.labelled is None:
         return Catalog([], parts, tasks_own_classes=False, task_names=names, within=within)
     bank, test, rows = _labelled_set(data.labelled, data, order)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, Catalog, Layout, class_incremental, class_list
 from ucl_dist.runtime.seeds import generator
 

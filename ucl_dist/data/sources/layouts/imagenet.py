@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, Catalog, Layout, checked_list, class_incremental, data_incremental
 from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.folders import (

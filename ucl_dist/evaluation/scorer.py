@@ -24,7 +24,7 @@ def has_task_networks(backbone: nn.Module) -> bool:
 
 
 def check_finite(encoding: Encoding, *features: Tensor) -> None:
-    if encoding.ranks.highest([int(not all(one.norm().isfinite() for one in features))])[0]:
+    if encoding.ranks.all_max([int(not all(one.norm().isfinite() for one in features))])[0]:
         raise RunError("The encoder's features are not finite, so it cannot be scored. Lower optimizer.lr.")
 
 

@@ -21,7 +21,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class SweepRecord:
     """One file lists the cells. Each cell's notes have their own, so cells that run side by side need no lock."""
 
     path: Path

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from ucl_dist.config.schema import Data
+from ucl_dist.config.data import Data
 from ucl_dist.data.shards.build import ShardStatus
 from ucl_dist.data.shards.manifest import RAW_PIXELS, Entry, Manifest, reading_of
 from ucl_dist.data.sources.catalog import Catalog, class_incremental, class_list, from_tasks, make_part

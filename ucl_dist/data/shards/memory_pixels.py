@@ -13,7 +13,7 @@ from ucl_dist.runtime.storage import check_format, replacing
 FORMAT = 1
 
 
-def write_kept(path: Path, images: Iterable[tuple[int, np.ndarray]]) -> None:
+def write_memory_pixels(path: Path, images: Iterable[tuple[int, np.ndarray]]) -> None:
     """An .npz with an array for each id. The archive checks each when it is read."""
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in chain([("format", np.array(FORMAT))], images):
@@ -21,7 +21,7 @@ def write_kept(path: Path, images: Iterable[tuple[int, np.ndarray]]) -> None:
                 np.save(file, array, allow_pickle=False)
 
 
-class Kept:
+class MemoryPixels:
     """Threads may share it."""
 
     def __init__(self, path: Path | None) -> None:

@@ -9,10 +9,9 @@ from functools import partial
 import torch
 
 from ucl_dist.engine.devices import uses_gpu
-from ucl_dist.experiments import ledger
-from ucl_dist.experiments.ledger import Cell, Ledger
+from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.runs import RUNS
-from ucl_dist.experiments.sweeps import Planned
+from ucl_dist.experiments.sweep_record import FOLDER, Cell, SweepRecord
 from ucl_dist.reporting.comparison import compare
 from ucl_dist.reporting.contents import Options
 from ucl_dist.reporting.tables import show_table
@@ -31,15 +30,15 @@ class Sweep:
     def __init__(self, cells: Sequence[Planned]) -> None:
         self._cells = cells
         self._signals = Signals()
-        self._failures: dict[int, Cell] = {}  # which count even if the ledger could not be written
+        self._failures: dict[int, Cell] = {}  # which count even if the record could not be written
         self._is_main = int(os.environ.get("RANK", 0)) == 0
         home = cells[0].config.runs_dir or RUNS.absolute()
-        self._ledger = Ledger(home / ledger.FOLDER / f"{digest([(c.key, c.label) for c in cells])[:12]}.json")
+        self._record = SweepRecord(home / FOLDER / f"{digest([(c.key, c.label) for c in cells])[:12]}.json")
 
     def train(self, number: int) -> None:
         """One cell, in this process."""
         try:
-            on_found = partial(self._ledger.note_run, number)
+            on_found = partial(self._record.note_run, number)
             training.train(self._cells[number].config, self._signals, own_process=True, on_found=on_found)
         except InterruptedRunError:
             raise
@@ -79,7 +78,7 @@ class Sweep:
 
     def _begin(self) -> None:
         if self._is_main:
-            self._ledger.write([Cell(planned.label) for planned in self._cells])
+            self._record.write([Cell(planned.label) for planned in self._cells])
 
     def _title(self, number: int) -> str:
         return f"Run {number + 1} of {len(self._cells)}: {self._cells[number].label}"
@@ -93,7 +92,7 @@ class Sweep:
 
     def _note_end(self, number: int, error: Exception) -> None:
         """For a cell whose own process did not get to note its failure."""
-        run = self._ledger.run_of(self._ledger.cell(number))
+        run = self._record.run_of(self._record.cell(number))
         self._note(number, error, run.cause() if run else "")
 
     def _note(self, number: int, error: Exception, cause: str = "") -> None:
@@ -101,11 +100,11 @@ class Sweep:
         if self._is_main:
             self._failures.setdefault(number, failure)
             with suppress(RunError):  # the disk may be full
-                self._ledger.note_failure(number, failure.error or "", failure.status)
+                self._record.note_failure(number, failure.error or "", failure.status)
 
     def _conclude(self) -> None:
-        cells = self._ledger.cells()
-        runs = list(dict.fromkeys(run for run in map(self._ledger.run_of, cells) if run and run.exists))
+        cells = self._record.cells()
+        runs = list(dict.fromkeys(run for run in map(self._record.run_of, cells) if run and run.exists))
         if any(run.finished for run in runs):
             log.info("")
             show_table(compare(runs), Options())

@@ -15,8 +15,8 @@ from ucl_dist.engine import checkpoints
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.evaluation import cassle_probe
 from ucl_dist.evaluation.metrics import CASSLE, CASSLE_EPOCHS, LINEAR, PROBES, PROTOCOLS, headline, mean, summaries
-from ucl_dist.evaluation.protocols import has_task_networks, score
 from ucl_dist.evaluation.results import settings_of
+from ucl_dist.evaluation.scorer import has_task_networks, score
 from ucl_dist.experiments.identity import SCORER, scoring_of
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import EVALUATION_FORMAT, START, Results, Run, find_runs, target_of
@@ -27,8 +27,8 @@ from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, file_digest, read_json, write_json
 from ucl_dist.workflows.baseline import baseline
 from ucl_dist.workflows.encoder import load_from_run
-from ucl_dist.workflows.saved import Opened, note_revisions, opened, stored_config
 from ucl_dist.workflows.scoring import images_of
+from ucl_dist.workflows.stored_run import Opened, note_revisions, opened, stored_config
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ log = logging.getLogger(__name__)
 
 def write_page(run: Run, evaluations: list[Evaluation] | None = None) -> None:
     """An unfinished run's own process gives its `evaluations`. For any other, they are the last checkpoint's."""
-    from ucl_dist.reporting import page
+    from ucl_dist.reporting import html
 
     try:
         if run.finished:
-            page.write_report(run, run.results())
+            html.write_report(run, run.results())
         elif evaluations is None:
-            page.write_progress(run, _saved_evaluations(run), run.state.replace("unknown", "stopped"))
+            html.write_progress(run, _saved_evaluations(run), run.state.replace("unknown", "stopped"))
         else:
-            page.write_progress(run, evaluations, "failed" if run.error.exists() else "stopped")
+            html.write_progress(run, evaluations, "failed" if run.error.exists() else "stopped")
     except Exception as error:
         log.warning("%s could not be written: %r", run.page, error)
     else:

@@ -9,17 +9,16 @@ from pathlib import Path
 
 from ucl_dist.config import Config
 from ucl_dist.config.schema import DEFAULTS, OPERATIONAL
-from ucl_dist.experiments import ledger
+from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.identity import CODE, Identity, benchmark_name, differences, experiment, in_words, method_name
-from ucl_dist.experiments.ledger import Ledger
 from ucl_dist.experiments.loading import checked
 from ucl_dist.experiments.runs import Run, find_runs, folders_below
-from ucl_dist.experiments.sweeps import Planned
-from ucl_dist.experiments.tunings import Choice, write_choices
+from ucl_dist.experiments.sweep_record import FOLDER, SweepRecord
+from ucl_dist.experiments.tuning_record import Choice, write_choices
 from ucl_dist.reporting.comparison import compare
 from ucl_dist.reporting.groups import Group
 from ucl_dist.runtime.errors import UserError, listing, unknown
-from ucl_dist.workflows.saved import needs_plugin
+from ucl_dist.workflows.stored_run import needs_plugin
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +72,8 @@ def winners(tuning: Tuning, queued: Sequence[Identity] = (), record: bool = True
 
 
 def _check_that_all_began(sweep: Path) -> None:
-    for path in (
-        path for folder in folders_below([sweep]) if folder.name == ledger.FOLDER for path in folder.glob("*.json")
-    ):
-        record = Ledger(path)
+    for path in (path for folder in folders_below([sweep]) if folder.name == FOLDER for path in folder.glob("*.json")):
+        record = SweepRecord(path)
         runs = [run for run in map(record.run_of, record.cells()) if run and run.exists]
         waiting = [cell.label for cell in record.cells() if cell.run is None and cell.error is None]
         if waiting and any(run.record()["scoring"]["data.validation"] for run in runs):
