@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
 from ucl_dist.config.data import Data
+from ucl_dist.config.history import History
 from ucl_dist.config.scoring import Eval
 from ucl_dist.config.section import Count, Location, Positive, Section, Seed, Share, Weight
 from ucl_dist.config.text import flatten
@@ -43,6 +44,7 @@ OPERATIONAL = frozenset(
         "train.gradient_cosine",
         "eval.batch",
         "eval.every_steps",
+        *(f"history.{name}" for name in History.model_fields),
     }
 )
 PATHS = (
@@ -269,6 +271,7 @@ class Config(Section):
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     eval: Eval = Eval()
+    history: History = History()
 
     @property
     def joint(self) -> bool:
@@ -286,8 +289,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.eval.headline == "linear" and not self.eval.linear:
-            raise ValueError("eval.headline=linear needs eval.linear=true. Without the probe, name another headline")
         count = self.views.count
         if self.model.bn_views and count % self.model.bn_views:
             raise ValueError(f"model.bn_views={self.model.bn_views} must divide views.count={count}")
