@@ -49,8 +49,14 @@ and may change when it resumes.
 
 
 def table(model: type[BaseModel], prefix: str) -> Iterator[str]:
+    listed = set()
     for name, field in model.model_fields.items():
-        if field.description and not field.is_required():
+        if field.description and isinstance(field.default, Section):
+            yield f"| `{prefix}{name}.*` | | {field.description} |"
+            if field.annotation not in listed:
+                listed.add(field.annotation)
+                yield from table(type(field.default), f"{prefix}{name}.")
+        elif field.description and not field.is_required():
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             meaning = " ".join(field.description.split())
             if not all(f"`{choice}`" in meaning for choice in choices):

@@ -15,6 +15,44 @@ def data_home() -> Path | None:
     return Path(home).expanduser().absolute() if home else None
 
 
+Level = Literal["split", "label", "task", "group", "any"]
+
+
+class Arrangement(Section):
+    """What a user's own folders, lists and packs mean, where they could be read in two ways."""
+
+    levels: tuple[Level, ...] | None = None
+    """What each level of folders is, from the top, as in `[split,label]`. A pack's name is a level too."""
+    path: str | None = None
+    """The column that names or holds the images, or the ending of a tar's image members."""
+    label: str | None = None
+    """The column of the labels, or `none`."""
+    split: str | None = None
+    """The column of the splits, or `none`."""
+    task: str | None = None
+    """The column of the tasks, several joined as in `year+month`, or `none`."""
+    group: str | None = None
+    """The column of the groups that are scored apart, or `none`."""
+    train: tuple[str, ...] = ()
+    """The splits to train on. Default: `train` in any usual spelling."""
+    test: tuple[str, ...] = ()
+    """The splits to score on. Default: `test` if it has labels, or else `val`."""
+    tasks: tuple[str, ...] = ()
+    """All the tasks, in stream order. Default: in order of time if they are dates, or else of name."""
+    dates: Literal["day_first", "month_first"] | None = None
+    """How to read a task such as `3/4/2026`."""
+    missing: Literal["stop", "skip", "keep"] = "stop"
+    """For images whose label is empty or a mark such as `NA` or `-1`. `keep` takes such a mark for a class."""
+    spellings: Literal["stop", "merge", "keep"] = "stop"
+    """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart."""
+    order: Literal["name", "listed"] = "name"
+    """The order of a task's images. `stream.shuffle=false` makes it `listed`, which is that of a list or a pack."""
+    images: str | None = None
+    """The folder at which a list's paths start, from the list's own."""
+    ignore: tuple[str, ...] = ()
+    """Files and folders to leave out: names, or paths from the top, with `*` for any text."""
+
+
 class Data(Section):
     dataset: str = "folder"
     """How to read `data.root`: a layout of the [datasets page](datasets.md), or a plug-in's."""
@@ -49,6 +87,10 @@ class Data(Section):
     """Further labelled sets, such as the encoder's original domain, on which an update must not fall."""
     folders: Literal["auto", "classes", "tasks"] = "auto"
     """What `data.root`'s folders are, without `data.labelled`. `auto` is classes, unless all are named by date."""
+    read: Arrangement = Arrangement()
+    """How to read `data.root`."""
+    read_labelled: Arrangement = Arrangement()
+    """The same keys, for `data.labelled`."""
     per_class: Count | None = None
     """Use at most this many training images of a class."""
     validation: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -66,7 +108,8 @@ class Data(Section):
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90
     """Shards hold images of more than 128 x 128 pixels as JPEG of this quality, and others raw."""
     skip_unreadable: bool = False
-    """Leave out images that cannot be decoded, and list them in the manifest."""
+    """Leave out labelled images that cannot be decoded, and list them in the manifest. An unlabelled stream always
+    leaves them out."""
 
     # These are no keys. The registry sets the layout, a migration whether identical files all count, and a run
     # which tasks it has behind it and what white it was trained with.
@@ -74,15 +117,22 @@ class Data(Section):
     _past: Any = PrivateAttr(None)
     _layout: Any = PrivateAttr(None)
     _keeps_copies: bool = PrivateAttr(False)
+    _sifts: bool = PrivateAttr(True)
 
     @property
     def special_features(self) -> list[str]:
         """What these keys ask of a layout, which only some offer."""
         features = [f"task_by={self.task_by}", f"label_by={self.label_by}", f"folders={self.folders}"]
         features.append("labelled" if self.labelled else "")
+        features.append("read" if self.read != Arrangement() else "")
         return [
             feature for feature in features if feature not in ("task_by=class", "label_by=object", "folders=auto", "")
         ]
+
+    @property
+    def arrangement(self) -> dict[str, Any]:
+        """Those keys of `read` and `read_labelled` that are set. They only decide which images there are."""
+        return self.model_dump(mode="json", include={"read", "read_labelled"}, exclude_defaults=True)
 
     @property
     def shuffles_classes(self) -> bool:
@@ -105,6 +155,8 @@ class Data(Section):
             raise ValueError("data.range is [black, white], and black must be the lower")
         if self.bands is not None and not 1 <= len(self.bands) <= 4:
             raise ValueError("data.bands takes one to four bands")
+        if self.read_labelled != Arrangement() and not self.labelled:
+            raise ValueError("data.read_labelled is for data.labelled. For data.root, the keys are under data.read")
         if self.labelled and self.folders == "classes":
             raise ValueError("with data.labelled, data.root's folders are tasks: drop data.folders")
         if self.labelled and (self.tasks or self.class_order != "default"):

@@ -2,7 +2,9 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 
 class RunError(Exception):
@@ -36,3 +38,14 @@ def listing(names: Iterable[object], most: int = 5) -> str:
 def need(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise UserError(f"This needs {module}. In a checkout of ucl-dist, run: pip install '.[{extra}]'")
+
+
+def alike(reasons: Mapping[str, str], most: int = 5) -> list[str]:
+    """Return a line for each of the commonest reasons, with its count and a few of the names that it holds for."""
+    names = defaultdict(list)
+    for name, reason in sorted(reasons.items()):
+        names[re.sub(r"\b\d[\d.,]*", "0", reason)].append(name)
+    groups = sorted(names.values(), key=len, reverse=True)
+    lines = [f"  {listing(group, 3)}: {reasons[group[0]]}" for group in groups[:most]]
+    rest = sum(map(len, groups[most:]))
+    return [*lines, *([f"  and {rest:,} more, for other reasons"] if rest else [])]

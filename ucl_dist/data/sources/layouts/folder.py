@@ -100,4 +100,5 @@ def _labelled_set(path: Path, data: Data, order: list[str] | None) -> tuple[ByCl
     return *from_rows.by_class(rows, path, data, order), rows
 
 
-DATASETS = {"folder": Layout(read_folder, offers=("labelled", "folders=classes", "folders=tasks"), reads_files=True)}
+OFFERS = ("labelled", "read", "folders=classes", "folders=tasks")
+DATASETS = {"folder": Layout(read_folder, offers=OFFERS, reads_files=True)}
