@@ -3,10 +3,40 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ucl_dist.api import Encoder, continue_run, embed, load_config, load_encoder, read_metrics, read_results, train
+    from ucl_dist.api import (
+        Encoder,
+        branch_config,
+        continue_run,
+        convert,
+        embed,
+        evaluate,
+        export,
+        forget,
+        load_config,
+        load_encoder,
+        read_metrics,
+        read_results,
+        status,
+        train,
+    )
 
-__version__ = "0.6.0"
-__all__ = ["Encoder", "continue_run", "embed", "load_config", "load_encoder", "read_metrics", "read_results", "train"]
+__version__ = "0.7.0"
+__all__ = [
+    "Encoder",
+    "branch_config",
+    "continue_run",
+    "convert",
+    "embed",
+    "evaluate",
+    "export",
+    "forget",
+    "load_config",
+    "load_encoder",
+    "read_metrics",
+    "read_results",
+    "status",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

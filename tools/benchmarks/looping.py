@@ -1,7 +1,7 @@
 """The product's own loop, to be advanced by hand."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from ucl_dist.config import Config
 from ucl_dist.data.views import pixels
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
+from ucl_dist.evaluation.records import Evaluation
 from ucl_dist.experiments.runs import Run
 from ucl_dist.workflows.assembly import Assembly
-from ucl_dist.workflows.loop import Listener, Loop
+from ucl_dist.workflows.loop import Loop
 
 
 @contextmanager
 def looping(
-    config: Config, ranks: Ranks | None = None, on_score: Listener = lambda _: None
+    config: Config, ranks: Ranks | None = None, on_score: Callable[[Evaluation], None] = lambda _: None
 ) -> Iterator[tuple[Loop, list[dict[str, Any]]]]:
     """The loop, and the lines that it logs."""
     assembly = Assembly(config, ranks or Ranks(config.train))
@@ -32,4 +33,4 @@ def looping(
         assembly.trainer() as trainer,
         tempfile.TemporaryDirectory() as folder,
     ):
-        yield Loop(trainer, assembly.stream, assembly.samples, Run(Path(folder)), {}, lines.append, on_score), lines
+        yield Loop(assembly, trainer, Run(Path(folder)), lines.append, on_score), lines

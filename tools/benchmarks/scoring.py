@@ -8,7 +8,7 @@ from benchmarks.looping import looping
 from benchmarks.timing import GPU, seconds, sized
 from benchmarks.workloads import WORKLOADS
 from ucl_dist.data.shards import reading
-from ucl_dist.evaluation.scorer import score
+from ucl_dist.evaluation.scorer import Subject
 
 IMAGES = 11 * (126_689 + 5_000)  # the bank and the test images, at the start and after each of ten tasks
 CROPS = 14_394_000  # that the run trains on
@@ -24,7 +24,8 @@ def scoring(work: Path, crops_a_second: float | None) -> dict[str, float]:
     with patch.object(reading, "CACHE_BYTES", sized(2**30 if GPU else 2**28, 2**24)), looping(config) as (loop, _):
 
         def evaluate() -> None:
-            score(loop.trainer.learner.encoder, loop.trainer.encoding, loop.samples, seen=1)
+            subject = Subject(lambda: loop.trainer.learner.encoder, None)
+            loop.scoring.score(subject, subject, seen=1)
 
         evaluate()
         main, every = time.thread_time(), time.process_time()

@@ -50,9 +50,11 @@ def score(protocol: str, images: Dataset, work: Path, rounds: int) -> Figures:
     words = ["eval.bank_per_class=null", "eval.test_per_class=null", *(["--linear"] if protocol == "linear" else [])]
     encoders = [run.encoder(name) for name in (run.encoder_name("last"), START)]
     other = partial(usual, "score", protocol, images.root(work), images.stored, out, *encoders)
-    laps = in_turns({"ours": _without(kept, partial(ours, "eval", run.path, *words)), "usual": other}, rounds)
+    laps = in_turns(
+        {"ours": _without(run.store, _without(kept, partial(ours, "eval", run.path, *words))), "usual": other}, rounds
+    )
     [own] = (json.loads(path.read_text()) for path in kept.glob("*.json"))
-    [summary] = own["probes"].values() if protocol == "linear" else [own["knn"]["all_classes"]]
+    summary = own["linear"] if protocol == "linear" else own["knn"]["all_classes"]
     return {**laps, "our_accuracy": summary["accuracy"], "usual_accuracy": json.loads(out.read_text())[0][protocol]}
 
 

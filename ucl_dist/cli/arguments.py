@@ -12,11 +12,9 @@ from typing import cast
 from ucl_dist import __version__
 from ucl_dist.cli import commands
 from ucl_dist.cluster.tasks import adopt_srun, meet
-from ucl_dist.evaluation import metrics
 from ucl_dist.runtime.processes import as_rank
 
 Parser = argparse.ArgumentParser
-PROTOCOLS = [*metrics.PROTOCOLS, *metrics.PROBES]
 COLUMNS = ["seeds", "accuracy", "forgetting", "untrained", "seen_average_accuracy", "backward_transfer"]
 COLUMNS += ["forward_transfer", "average_accuracy", "memory", "backward_crops", "published"]
 
@@ -93,14 +91,10 @@ def _run(parser: Parser) -> None:
     parser.add_argument("run", type=location, help="a run's folder")
 
 
-def _which_encoder(parser: Parser) -> None:
-    help_ = "the encoder after this task, by its number from 0 or its name; or `best`, or `untrained`"
-    parser.add_argument("--task", default="last", help=help_)
-
-
-def _task(parser: Parser) -> None:
-    _which_encoder(parser)
-    _plugin(parser, "a plug-in with the run's backbone")
+def _task(parser: Parser, default: str = "accepted") -> None:
+    help_ = f"the encoder after this task, by its number from 0 or its name; or `accepted`, `last`, `best` or `untrained` (default: {default})"
+    parser.add_argument("--task", default=default, help=help_)
+    _plugin(parser, "a plug-in with the run's backbone, or with a protocol")
     _overrides(parser)
     _procs(parser)
 
@@ -116,20 +110,30 @@ def _cells(parser: Parser) -> None:
     parser.add_argument("--cell", type=natural, help=argparse.SUPPRESS)  # for the processes that a sweep starts
 
 
+def _branch(
+    parser: Parser, task: str = "with --from: the task at whose end to branch, by its number from 0 or its name"
+) -> None:
+    help_ = "branch from this run, with its keys and its whole state; repeat it for a branch from each of several"
+    parser.add_argument("--from", dest="parents", action="append", default=[], type=location, metavar="RUN", help=help_)
+    parser.add_argument("--task", help=task)
+
+
 def _train(parser: Parser) -> None:
     _sweep(parser)
+    _branch(parser)
+    _plugin(parser, "a plug-in, as in the key `plugins`")
     _cells(parser)
 
 
 def _choosing(parser: Parser) -> None:
     add = parser.add_argument
-    add("--protocol", choices=PROTOCOLS, help="to choose by (default: the headline)")
     add("--apart", action="append", default=[], metavar="KEY", help="each value of this key is a method of its own")
     add("--out", type=location, metavar="FOLDER", help="for the test runs (default: tuned, in the sweep's folder)")
 
 
 def _tune(parser: Parser) -> None:
     parser.add_argument("tuned", type=location, metavar="sweep", help="a folder of runs with data.validation")
+    parser.add_argument("--protocol", metavar="NAME", help="to choose by (default: the headline)")
     _choosing(parser)
     _seeds(parser, "of the test runs (default: the sweep's)")
     _plugin(parser, "a plug-in that the sweep has")
@@ -138,17 +142,36 @@ def _tune(parser: Parser) -> None:
 
 
 def _continue(parser: Parser) -> None:
-    parser.epilog = "A run with a memory keeps those images' pixels in memory.npz, also when their files are deleted."
+    parser.epilog = (
+        "It exits with 0 if an update was accepted, 3 if there is nothing new, 4 if it was rejected, 5 if the run is "
+        "busy, and 2 for bad input. A run with a memory keeps those images' pixels, also when their files are deleted."
+    )
     _run(parser)
+    parser.add_argument("--from", dest="after", metavar="TASK", help="first undo all that followed this task")
     _plugin(parser)
-    _overrides(parser)
+    _config(parser, required=False)
     _procs(parser)
+
+
+def _forget(parser: Parser) -> None:
+    _run(parser)
+    parser.add_argument("files", nargs="+", type=location, help="images, or folders of them")
+
+
+def _convert(parser: Parser) -> None:
+    _run(parser)
+    add = parser.add_argument
+    add("embeddings", type=location, help="what `ucl-dist embed` wrote, or an .npy of features")
+    add("--out", type=location, required=True, metavar="FILE.npz")
+    add("--task", default="accepted", help="the encoder whose space to convert into (default: accepted)")
+    add("--from", dest="source_task", metavar="TASK", help="the encoder that gave them, where the file does not say")
 
 
 def _embed(parser: Parser) -> None:
     _run(parser)
     parser.add_argument("images", type=location, help="a folder, a CSV or TSV of paths, tars or Parquet files")
     parser.add_argument("--out", type=location, required=True, metavar="FILE.npz")
+    parser.add_argument("--as", dest="space", metavar="TASK", help="give the features in this earlier encoder's space")
     _task(parser)
 
 
@@ -163,11 +186,10 @@ def _submit(parser: Parser) -> None:
     work.add_argument("--continue", dest="continued", type=location, metavar="RUN", help="as `ucl-dist continue`")
     work.add_argument("--tune", dest="tuned", type=location, metavar="SWEEP", help="as `ucl-dist tune`")
     work.add_argument("--eval", dest="runs", nargs="+", default=[], metavar="RUNS", help="as `ucl-dist eval`")
-    _plugin(parser, "with one of these three: a plug-in that the runs have")
+    _branch(parser, "with --from or --continue: the task at whose end to go on. With --eval: the encoder to score")
+    _plugin(parser, "a plug-in that the runs have")
     _choosing(cast(Parser, parser.add_argument_group("with --tune")))
-    with_eval = cast(Parser, parser.add_argument_group("with --eval"))
-    _which_encoder(with_eval)
-    _probes(with_eval)
+    _probes(cast(Parser, parser.add_argument_group("with --eval")))
 
 
 def _job(parser: Parser) -> None:
@@ -208,6 +230,7 @@ def _job(parser: Parser) -> None:
 
 
 def _plan(parser: Parser) -> None:
+    parser.set_defaults(parents=[], task=None, plugin=[])
     _job(parser)
     add = parser.add_argument
     add("--gpu-memory", type=gibibytes, metavar="GIB", help="of one GPU (default: this machine's, or 80)")
@@ -218,12 +241,13 @@ def _plan(parser: Parser) -> None:
 
 def _status(parser: Parser) -> None:
     parser.add_argument("runs", nargs="*", type=location, help="runs, or folders of them (default: runs)")
+    parser.add_argument("--json", action="store_true", help="print a list with an object for each run")
 
 
 def _report(parser: Parser) -> None:
     parser.add_argument("runs", nargs="+", type=location, help="runs, or folders of them")
     parser.add_argument("--format", choices=["table", "markdown", "csv", "latex"], default="table")
-    parser.add_argument("--protocol", choices=PROTOCOLS, help="default: the headline")
+    parser.add_argument("--protocol", metavar="NAME", help="default: the headline")
     parser.add_argument(
         "--transfer", action="store_true", help="add backward and forward transfer, and the stream average"
     )
@@ -245,6 +269,7 @@ def _report(parser: Parser) -> None:
 def _probes(parser: Parser) -> None:
     _on(parser)
     add = parser.add_argument
+    add("--protocol", action="append", default=[], metavar="NAME", help="also measure this, such as cka or few_labels")
     add("--linear", action="store_true", help="also fit the linear probe")
     add("--cassle", action="store_true", help="also train CaSSLe's probe, by SGD on augmented images")
     add("--cassle-lr", type=rate, metavar="RATE", help="its rate (default: theirs for the objective)")
@@ -253,8 +278,11 @@ def _probes(parser: Parser) -> None:
 
 
 def _eval(parser: Parser) -> None:
-    parser.add_argument("runs", nargs="+", help="runs, or folders of them")
-    _task(parser)
+    parser.add_argument("runs", nargs="*", help="runs, or folders of them. Without any, set model.backbone and --on")
+    parser.add_argument(
+        "-c", "--config", action="append", default=[], metavar="NAME", help="without a run: a benchmark"
+    )
+    _task(parser, "last")
     _probes(parser)
 
 
@@ -291,8 +319,10 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[argparse.Name
     "plan": ("what a submission will take: steps, memory, disk and GPU hours", _plan, commands.plan),
     "status": ("show each run's state, progress and result", _status, commands.status),
     "report": ("tabulate runs by method and benchmark", _report, commands.report),
-    "eval": ("score saved encoders again, in other ways or on other data", _eval, commands.evaluate),
+    "eval": ("score saved encoders, or any backbone, in other ways or on other data", _eval, commands.evaluate),
     "embed": ("write the features of any number of images", _embed, commands.embed),
+    "convert": ("bring stored embeddings into a newer encoder's space", _convert, commands.convert),
+    "forget": ("remove images from all that a run keeps", _forget, commands.forget),
     "export": ("write a backbone for use without ucl-dist", _export, commands.export),
     "build": ("build a dataset's FFCV shards", _build, commands.build),
     "download": ("download a public dataset", _config, commands.download),

@@ -23,21 +23,28 @@ def _spawned(options: Namespace) -> int:
     return spawn(options.procs, [*options.arguments, "--procs", "1"])
 
 
-def train(options: Namespace) -> int | None:
-    from ucl_dist.experiments.grid import expand
+def _cells(options: Namespace) -> "list[Planned]":
+    from ucl_dist.experiments.grid import Branches, expand
 
+    branches = Branches(options.parents, options.task)
+    return expand(options.config, options.overrides, options.grid, options.seeds, branches, options.plugin)
+
+
+def train(options: Namespace) -> int | None:
     # With --jobs, the sweep's own process speaks for its cells. With only --procs, the first rank speaks.
     is_said_elsewhere = options.cell is not None if options.jobs > 1 else options.procs > 1
     with silently() if is_said_elsewhere else nullcontext():
-        cells = expand(options.config, options.overrides, options.grid, options.seeds)
+        cells = _cells(options)
     if len(cells) > 1:
         return _run_sweep(cells, options)
     if options.procs > 1:
         return _spawned(options)
+    from ucl_dist.experiments.outcomes import REJECTED, STATUS
     from ucl_dist.workflows import training
 
-    training.train(cells[0].config, own_process=True)
-    return None
+    run = training.train(cells[0].config, own_process=True)
+    results = run.results() if run.finished else None
+    return STATUS[REJECTED] if results and results["alarm"] and not results["labelled"] else None
 
 
 def tune(options: Namespace) -> int | None:
@@ -59,7 +66,8 @@ def _queued() -> list[dict[str, Any]]:
 def _tuning(options: Namespace) -> "Tuning":
     from ucl_dist.workflows.tune import Tuning
 
-    choosing = options.tuned, options.out, options.protocol, options.apart
+    protocol = next(iter(options.protocol), None) if isinstance(options.protocol, list) else options.protocol
+    choosing = options.tuned, options.out, protocol, options.apart
     return Tuning(*choosing, list(dict.fromkeys(options.seeds)), options.overrides, options.plugin)
 
 
@@ -91,10 +99,23 @@ def _spawn_cell(options: Namespace, number: int) -> None:
 def continue_(options: Namespace) -> int | None:
     if options.procs > 1:
         return _spawned(options)
-    from ucl_dist.workflows.continuing import continue_run
+    from ucl_dist.workflows.continuing import Continuation, continue_run
 
-    continue_run(options.run, options.overrides, options.plugin, own_process=True)
-    return None
+    asked = Continuation(options.overrides, options.plugin, options.config, options.after)
+    return continue_run(options.run, asked, own_process=True).status
+
+
+def forget(options: Namespace) -> None:
+    from ucl_dist.experiments.runs import Run
+    from ucl_dist.workflows.forget import forget
+
+    forget(Run(options.run), options.files)
+
+
+def convert(options: Namespace) -> None:
+    from ucl_dist.workflows.convert import convert
+
+    convert(options.run, options.embeddings, options.out, options.task, options.source_task)
 
 
 def embed(options: Namespace) -> int | None:
@@ -102,20 +123,22 @@ def embed(options: Namespace) -> int | None:
         return _spawned(options)
     from ucl_dist.workflows.embedding import embed
 
-    embed(options.run, options.images, options.out, options.task, options.overrides, options.plugin)
+    embed(
+        options.run, options.images, options.out, options.task, options.overrides, options.plugin, space=options.space
+    )
     return None
 
 
 def submit(options: Namespace) -> int:
     from ucl_dist.cluster.resources import read_resources
     from ucl_dist.cluster.submit import submit, submit_to_continue, submit_to_score
-    from ucl_dist.experiments.grid import expand
+    from ucl_dist.workflows.continuing import Continuation
 
     resources = read_resources(vars(options), options.site)
     _check_what_goes_together(options)
     if options.continued:
-        what = options.continued, options.overrides, options.plugin
-        return submit_to_continue(*what, resources, options.dry_run, options.wait)
+        asked = Continuation(options.overrides, options.plugin, options.config, options.task)
+        return submit_to_continue(options.continued, asked, resources, options.dry_run, options.wait)
     if options.runs:
         return submit_to_score(options.runs, _request(options), resources, options.dry_run, options.wait)
     if options.tuned:
@@ -123,7 +146,7 @@ def submit(options: Namespace) -> int:
 
         cells = winners(_tuning(options), _queued(), record=not options.dry_run)
         return submit(cells, resources, ["ucl-dist", "tune", str(options.tuned)], options.dry_run, options.wait)
-    sweep = expand(options.config, options.overrides, options.grid, options.seeds)
+    sweep = _cells(options)
     local = [
         "ucl-dist",
         "train",
@@ -131,34 +154,34 @@ def submit(options: Namespace) -> int:
         *options.overrides,
     ]
     local += [word for axis in options.grid for word in ("--grid", *axis)]
+    local += [word for run in options.parents for word in ("--from", str(run), "--task", options.task)]
+    local += [word for path in options.plugin for word in ("--plugin", str(path))]
     local += ["--seeds", *options.seeds] if options.seeds else []
     local += ["--jobs", str(resources.runs_per_gpu)] if resources.runs_per_gpu > 1 else []
     return submit(sweep, resources, local, options.dry_run, options.wait)
 
 
 def _check_what_goes_together(options: Namespace) -> None:
-    """For `submit`."""
+    """Refuse the options of `submit` that its kind of work has no use for."""
     work = "--continue" if options.continued else "--eval" if options.runs else "--tune" if options.tuned else None
-    if work and (options.config or options.grid or (options.seeds and work != "--tune")):
-        raise UserError(f"{work} takes its config from the runs. Leave out -c, --grid and --seeds.")
+    has_presets = options.config and work != "--continue"
+    if work and (has_presets or options.grid or options.parents or (options.seeds and work != "--tune")):
+        raise UserError(f"{work} takes its config from the runs. Leave out -c, --from, --grid and --seeds.")
     if options.runs_per_gpu > 1 and work in ("--continue", "--eval"):
         raise UserError(f"--runs-per-gpu packs the runs of a sweep or of --tune, and does not go with {work}.")
-    if options.plugin and not work:
-        raise UserError("--plugin goes with --continue, --eval or --tune. A new run names its plug-ins in `plugins`.")
-    owners = dict.fromkeys(("on", "linear", "cassle", "cassle_lr", "cassle_epochs", "cluster", "task"), "--eval")
-    owners.update(dict.fromkeys(("protocol", "apart", "out"), "--tune"))
-    for name, owner in owners.items():
-        if owner != work and getattr(options, name) not in (None, False, [], "last"):
-            raise UserError(f"--{name.replace('_', '-')} goes with {owner}.")
+    owners = dict.fromkeys(("on", "linear", "cassle", "cassle_lr", "cassle_epochs", "cluster"), ("--eval",))
+    others = {"apart": ("--tune",), "out": ("--tune",), "protocol": ("--eval", "--tune")}
+    for name, own in {**owners, **others, "task": ("--eval", "--continue", "--from")}.items():
+        if getattr(options, name) and (work or ("--from" if options.parents else None)) not in own:
+            raise UserError(f"--{name.replace('_', '-')} goes with {' or '.join(own)}.")
 
 
 def plan(options: Namespace) -> None:
     from ucl_dist.cluster.resources import read_resources
-    from ucl_dist.experiments.grid import expand
 
     resources = read_resources(vars(options), options.site)
     with redirect_stdout(sys.stderr):
-        sweep = expand(options.config, options.overrides, options.grid, options.seeds)
+        sweep = _cells(options)
     from ucl_dist.workflows.planning import costs, formats, speeds
 
     with redirect_stdout(sys.stderr):  # so that messages stay out of the JSON
@@ -172,7 +195,7 @@ def plan(options: Namespace) -> None:
 def status(options: Namespace) -> None:
     from ucl_dist.cluster.status import show_status
 
-    show_status(options.runs)
+    show_status(options.runs, options.json)
 
 
 def report(options: Namespace) -> None:
@@ -206,22 +229,30 @@ def report(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> int | None:
-    if not options.runs:
-        raise UserError("Name a run, or a folder of runs.")
+    if options.runs and options.config:
+        raise UserError("A run has its config already. Leave out -c.")
     if options.procs > 1:
         return _spawned(options)
-    from ucl_dist.workflows.evaluate import rescore_all
+    from ucl_dist.workflows.evaluate import rescore_all, score_backbone
 
-    rescore_all(options.runs, _request(options))
+    if options.runs:
+        rescore_all(options.runs, _request(options))
+    else:
+        score_backbone(options.config, _request(options))
     return None
 
 
 def _request(options: Namespace) -> "Request":
     from ucl_dist.workflows.evaluate import Request
 
-    cassle = bool(options.cassle or options.cassle_lr or options.cassle_epochs)
-    probes = options.linear, options.cluster, cassle, options.cassle_lr, options.cassle_epochs
-    return Request(options.task, options.on, options.overrides, options.plugin, *probes)
+    shorthands = {"linear": ["linear"], "cassle": ["cassle_linear"], "cluster": ["kmeans", "agglomerative", "spectral"]}
+    protocols = [
+        *options.protocol,
+        *(name for flag, names in shorthands.items() if getattr(options, flag) for name in names),
+    ]
+    recipe = {"lr": options.cassle_lr, "epochs": options.cassle_epochs}
+    keys = [f"eval.options.cassle_linear.{name}={value}" for name, value in recipe.items() if value]
+    return Request(options.task or "last", options.on, [*options.overrides, *keys], options.plugin, protocols)
 
 
 def export(options: Namespace) -> int | None:

@@ -10,9 +10,11 @@ from ucl_dist.data.shards.build import ShardStatus, resolve_loader
 from ucl_dist.data.shards.manifest import Manifest, settings_of, shard_folder
 from ucl_dist.data.shards.size_estimate import Outline, of_status
 from ucl_dist.data.streams import Stream
-from ucl_dist.experiments.identity import identify, scoring_of
+from ucl_dist.evaluation.records import Results
+from ucl_dist.experiments.history import Fork, identity_of
+from ucl_dist.experiments.identity import scoring_of
 from ucl_dist.experiments.lookup import check_keys, find
-from ucl_dist.experiments.runs import RUNS, Results, Run
+from ucl_dist.experiments.runs import RUNS, Run
 from ucl_dist.runtime.errors import UserError, need
 
 log = logging.getLogger(__name__)
@@ -60,15 +62,19 @@ class Checks:
         check_keys(config)
         manifest = self.manifest(config)
         if manifest:
-            Stream(config, select(manifest, config).train)
+            Stream(config, select(manifest, config).train, has_labels=bool(manifest.classes))
             loader = resolve_loader(config.data)
             scoring = scoring_of(config, manifest, loader)
-            found = find(config, identify(config, manifest, loader, min(precisions)), scoring, precisions)
+            found = find(config, identity_of(config, manifest, loader, min(precisions)), scoring, precisions)
             if found.note:
                 log.info("%s", found.note)
             results = found.run.results_under(scoring) if found.run.finished else None
             if results:
                 return found.run, results
+        fork = Fork.of(config)
+        if fork:
+            fork.check(config)
+            fork.state()
         check_writable(config.run_dir or config.runs_dir or RUNS.absolute(), "run_dir")
         return None
 

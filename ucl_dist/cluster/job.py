@@ -33,7 +33,7 @@ class Job:
     folder: str
     build: bool = False
     idle_starts: int = 0
-    continued: tuple[str, list[str], list[str]] | None = None  # in place of configs: a run, overrides and plug-ins
+    continued: tuple[str, dict[str, Any]] | None = None  # in place of configs: a run, and the fields of a continuation
     scored: tuple[str, dict[str, Any]] | None = None  # or a run, and the fields of a request to score it
     place: int | None = None  # in its pack
     # Whether this start has saved anything. It is set as the work goes, and a requeued job does not inherit it.
@@ -75,7 +75,7 @@ class Job:
     def _work(self) -> None:
         from ucl_dist.data.shards.build import finished_parts, prepare
         from ucl_dist.experiments.loading import checked
-        from ucl_dist.workflows.continuing import continue_run
+        from ucl_dist.workflows.continuing import Continuation, continue_run
         from ucl_dist.workflows.training import train
 
         environment = submitit.JobEnvironment()
@@ -90,8 +90,9 @@ class Job:
                 self.has_advanced = lambda: finished_parts(data) != before
                 prepare(data, before_replacing=partial(check_data, configs[0]))
             elif self.continued:
-                run, overrides, plugins = self.continued
-                self._train(partial(continue_run, Path(run), overrides, [*map(Path, plugins)]), environment)
+                run, fields = self.continued
+                asked = Continuation(**{**fields, "plugins": [*map(Path, fields["plugins"])]})
+                self._train(partial(continue_run, Path(run), asked), environment)
             elif self.scored:
                 self._score(*self.scored)
             else:
@@ -111,7 +112,7 @@ class Job:
         from ucl_dist.workflows.evaluate import Request, rescore
 
         def saved() -> set[str]:
-            return {file_stamp(file) for file in Path(path).glob("evaluations/[!.]*")}
+            return {file_stamp(file) for file in Run(Path(path)).store.glob("[!.]*")}
 
         before = saved()
         self.has_advanced = lambda: saved() != before

@@ -1,14 +1,17 @@
 """Each run's state, from its folder, its sweep and the queue."""
 
+import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ucl_dist.cluster.queue import Queue, Ticket, submitted
+from ucl_dist.experiments import outcomes
+from ucl_dist.experiments.history import Stage
 from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.experiments.runs import RUNS, Run, folders_below
-from ucl_dist.experiments.staging import Stage
+from ucl_dist.experiments.status import status_of
 from ucl_dist.experiments.sweep_record import FOLDER, Cell, SweepRecord
 from ucl_dist.reporting.summary import one_line
 from ucl_dist.runtime.console import console, printable
@@ -27,7 +30,7 @@ class StatusRow(NamedTuple):
     choices: str = ""  # its cell's, in a sweep
 
 
-def show_status(paths: list[Path]) -> None:
+def show_status(paths: list[Path], as_json: bool = False) -> None:
     folders = list(folders_below(paths or ([RUNS] if RUNS.is_dir() else [])))
     tickets = submitted()
     queue = Queue()
@@ -52,6 +55,9 @@ def show_status(paths: list[Path]) -> None:
     if not paths or any(path.resolve() == RUNS.resolve() for path in paths):
         rows += filter(None, (_of_job(ticket, queue) for ticket in tickets if id(ticket) not in with_folder))
 
+    if as_json:
+        print(json.dumps([_as_json(row) for row in dict.fromkeys(rows)], indent=1))
+        return
     width = max((len(row.name) for row in rows), default=0)
     choices = max((len(row.choices) + 2 for row in rows if row.choices), default=0)
     for row in dict.fromkeys(rows):
@@ -59,6 +65,12 @@ def show_status(paths: list[Path]) -> None:
         console.print(printable(line.rstrip()))
     if not rows:
         console.print("There are no runs here.")
+
+
+def _as_json(row: StatusRow) -> dict[str, Any]:
+    run = Run(Path(row.name))
+    own = status_of(run) if run.exists and row.state != "damaged" else {}
+    return {**own, "run": row.name, "state": row.state, "progress": row.done, "note": row.note}
 
 
 def _cells(folders: list[Path]) -> Iterator[tuple[Cell, Run | None]]:
@@ -78,7 +90,9 @@ def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) ->
     notes = []
     if state == "finished":
         notes.append(one_line(run.results()))
-        stage = Stage(run).run
+        last = outcomes.last(run)
+        notes += [f"last update: {last['outcome']}"] if last else []
+        stage = Stage.of(run)
         if stage.exists:
             notes.append(
                 "continuing" if is_locked(run.lock) else f"to be continued: {stage.cause()}".removesuffix(": ")
@@ -96,7 +110,7 @@ def _of_run(run: Run, cell: Cell | None, tickets: list[Ticket], queue: Queue) ->
         notes += [f"{_first_line(text)} See {ticket.log}" for ticket, text in failures[:1]]
     elif state == "unknown":
         notes.append("running or stopped: its filesystem has no locks that cross nodes")
-    alarm = (Stage(run).run if run.finished else run).alarm
+    alarm = (Stage.of(run) if run.finished else run).alarm
     if alarm.exists():
         notes.insert(0, read_text(alarm).upper())
     choices = cell.label if cell else next((ticket.choices for ticket in tickets if ticket.choices), "")

@@ -27,7 +27,6 @@ from ucl_dist.cluster.pack import Pack
 from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, largest_array, load_ticket
 from ucl_dist.cluster.resources import RESERVED, SITES_MEMORY, Resources
 from ucl_dist.cluster.snapshot import copy_package, frozen_config
-from ucl_dist.config import Config
 from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
 from ucl_dist.engine.devices import requirements
@@ -39,7 +38,7 @@ from ucl_dist.reporting.summary import one_line
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.storage import digest
-from ucl_dist.workflows.continuing import config_to_continue
+from ucl_dist.workflows.continuing import Continuation
 from ucl_dist.workflows.evaluate import Request, runs_to_score
 from ucl_dist.workflows.planning import room, speeds
 from ucl_dist.workflows.planning.costs import Hardware, Plan, Planner
@@ -80,19 +79,17 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
     return follow(tickets) if wait else 0
 
 
-def submit_to_continue(
-    path: Path, overrides: Sequence[str], plugins: Sequence[Path], resources: Resources, dry_run: bool, wait: bool
-) -> int:
+def submit_to_continue(path: Path, asked: Continuation, resources: Resources, dry_run: bool, wait: bool) -> int:
     """One job, which also reads the new tasks."""
-    home = _home(["ucl-dist", "continue", str(path), *overrides], dry_run)
+    home = _home(["ucl-dist", "continue", str(path), *asked.overrides], dry_run)
     run = Run(path.absolute())
-    config = config_to_continue(run, overrides, plugins)
+    asked.config(run)  # so that a mistake is told now
     submission = Submission(home, resources, Checks(resources.gpus_per_node > 0), _host_gib([run]))
     if dry_run:
         print(submission.script(build=False, after=[]), end="")
         return 0
     with locked(home / ".lock"):
-        ticket = submission.send_to_continue(run, config, overrides)
+        ticket = submission.send_to_continue(run, asked)
     return follow([ticket]) if wait else 0
 
 
@@ -184,12 +181,14 @@ class Submission:
         log.info("Already in the queue as job %s: %s", ticket.job_id, ticket.label)
         return ticket
 
-    def send_to_continue(self, run: Run, config: Config, overrides: Sequence[str]) -> Ticket:
+    def send_to_continue(self, run: Run, asked: Continuation) -> Ticket:
         key = f"continue-{digest(str(run.path.resolve()))[:16]}"
         queued = self._queued(key, Queue())
         if queued:
             return queued
-        job = Job([], str(self._folder), continued=(str(run.path), *self._frozen(overrides, config.plugins)))
+        overrides, plugins = self._frozen(asked.overrides, asked.plugins)
+        fields = {**asdict(asked), "overrides": overrides, "plugins": plugins}
+        job = Job([], str(self._folder), continued=(str(run.path), fields))
         [ticket] = self._sbatch({key: (job, {"label": f"continue {run.path}", "experiment": None})}, False, [])
         return ticket
 

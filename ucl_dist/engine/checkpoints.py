@@ -86,32 +86,65 @@ def read(path: Path) -> Stored:
 
 
 class Checkpoints:
-    """A folder with the newest two."""
+    """A folder with the newest two, and with as many of those at the ends of tasks as a budget allows."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def _listed(self) -> list[tuple[Path, re.Match[str]]]:
-        """Oldest first."""
+        """List them, the oldest first."""
         matches = [(path, NAME.fullmatch(path.name)) for path in self.folder.glob("*.safetensors")]
         return sorted(((path, match) for path, match in matches if match), key=lambda found: int(found[1][1]))
 
-    def save(self, tensors: dict[str, Tensor], state: dict[str, Any], tasks: int | None = None) -> None:
+    @property
+    def next_serial(self) -> int:
+        return max((int(match[1]) + 1 for _, match in self._listed()), default=0)
+
+    @property
+    def task_ends(self) -> dict[int, Path]:
+        """Return those at the ends of tasks, by the number of tasks that are done."""
+        return {int(match[4]): path for path, match in self._listed() if match[4]}
+
+    def save(
+        self, tensors: dict[str, Tensor], state: dict[str, Any], tasks: int | None = None, serial: int = 0
+    ) -> None:
+        """Give `tasks` at a task's end. The file's serial number is at least `serial`."""
         text = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
         content = _serialised({**_on_host(tensors), STATE: text}, {})
-        earlier = self._listed()
-        serial = int(earlier[-1][1][1]) + 1 if earlier else 0
+        name = f"{max(serial, self.next_serial):06d}-step{state['steps']}-{hashlib.sha256(content).hexdigest()[:12]}"
         with writing(self.folder):
             for abandoned in self.folder.glob(".*.partial"):
                 abandoned.unlink()
-            name = f"{serial:06d}-step{state['steps']}-{hashlib.sha256(content).hexdigest()[:12]}"
             write(self.folder / f"{name}{'' if tasks is None else f'-tasks{tasks}'}.safetensors", content)
-            for path, match in earlier[: 1 - KEPT]:
-                if not match[4]:
-                    path.unlink()
+
+    def prune(self, gibibytes: float) -> None:
+        """Keep the newest two, and the newest task's end. The budget then goes to the first task, and to the latest."""
+        listed = [path for path, _ in self._listed()]
+        ends = self.task_ends
+        kept = {*listed[-KEPT:], *([ends[max(ends)]] if ends else [])}
+        room = gibibytes * 2**30
+        for _, path in sorted(ends.items(), key=lambda end: (end[0] != 1, -end[0])):
+            room -= 0 if path in kept else path.stat().st_size
+            if room >= 0:
+                kept.add(path)
+        self._remove(set(listed) - kept)
+
+    def forget(self, after: int) -> None:
+        """Remove all but those at the ends of the first tasks."""
+        kept = {path for tasks, path in self.task_ends.items() if tasks <= after}
+        self._remove({path for path, _ in self._listed()} - kept)
+
+    def _remove(self, paths: set[Path]) -> None:
+        with writing(self.folder):
+            for path in paths:
+                path.unlink()
 
     def after(self, tasks: int) -> Stored:
-        return read([path for path, match in self._listed() if match[4] == str(tasks)][-1])
+        """Read the one at the end of that many tasks."""
+        path = self.task_ends[tasks]
+        if f"-{file_digest(path)[:12]}-" not in path.name:
+            raise UserError(f"{path} is damaged.")
+        return read(path)
 
     def newest_state(self) -> dict[str, Any] | None:
         """For looking on: unlike `newest`, it moves no file."""

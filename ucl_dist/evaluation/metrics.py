@@ -1,37 +1,26 @@
 """Summaries of an accuracy matrix. Row i is the state after task i, and column j the score on task j."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean
-from typing import Any
+
+from ucl_dist.evaluation.records import Measured, Summary
 
 Row = Sequence[float | None]
-PROTOCOLS = ("all_classes", "seen_classes", "within_task")  # of kNN
-LINEAR = "linear"
-CASSLE = "cassle_linear"
-CASSLE_EPOCHS = 100
-PROBES = {LINEAR: "linear probe", CASSLE: "CaSSLe's probe"}  # as `ucl-dist eval` names them
 CHENG, CHAUDHRY = "Cheng et al.", "Chaudhry et al."
-# The formulas for forgetting. A summary names its own under FORMULA, unless that is Cheng et al.'s.
-FORMULA = "forgetting_as_in"
+# The formulas for forgetting. A summary names its own, unless that is Cheng et al.'s.
 FORMULAS = {
     CHENG: "a task's best score at any time, less its last",
     CHAUDHRY: "a task's best score from its training until before the last task, less its last",
 }
 
 
-def summaries(results: dict[str, Any]) -> dict[str, Any]:
-    """Every protocol's, or None, from a run's results or from those of `ucl-dist eval`."""
-    probes = results.get("probes", {})
-    return {**results["knn"], **{name: results.get(name) or probes.get(title) for name, title in PROBES.items()}}
-
-
-def headline(wanted: str, scores: dict[str, Any]) -> str | None:
-    """The config's choice of protocol, unless the run leaves that undefined. Without labels there is none."""
-    return next((name for name in (wanted, "all_classes", "within_task") if scores.get(name) is not None), None)
+def headline(wanted: str, defined: Collection[str]) -> str | None:
+    """Return the config's choice of protocol, unless the run leaves that undefined. Without labels there is none."""
+    return next((name for name in (wanted, "all_classes", "within_task") if name in defined), None)
 
 
 def mean(values: Row) -> float | None:
-    """Of those that are defined."""
+    """Return the mean of the values that are defined."""
     defined = [value for value in values if value is not None]
     return fmean(defined) if defined else None
 
@@ -60,20 +49,20 @@ def forgetting_since_learned(matrix: Sequence[Row]) -> float | None:
     return mean([_difference(peak, score) for peak, score in zip(peaks, last, strict=False)])
 
 
-def with_papers_forgetting(summary: dict[str, Any], paper: str | None, start: dict[str, Any]) -> dict[str, Any]:
+def with_papers_forgetting(summary: Summary, paper: str | None, start: Measured) -> Summary:
     """Return a protocol's summary with the forgetting of its benchmark's paper. `start` is the first evaluation."""
     columns_are_tasks = summary.get("backward_transfer") is not None
     if paper != "budget" or not columns_are_tasks:
         return summary
-    restated = {"forgetting": forgetting_since_learned(summary["matrix"]), FORMULA: CHAUDHRY}
+    restated: Summary = {"forgetting": forgetting_since_learned(summary["matrix"]), "forgetting_as_in": CHAUDHRY}
     if summary.get("untrained_forgetting") is not None:
         restated["untrained_forgetting"] = forgetting_since_learned(start["seen_matrix"])
     return {**summary, **restated}
 
 
-def forgetting_words(summary: dict[str, Any]) -> str:
+def forgetting_words(summary: Summary) -> str:
     """Say which formula a summary's forgetting has."""
-    source = summary.get(FORMULA, CHENG)
+    source = summary.get("forgetting_as_in", CHENG)
     return f"as in {source}: {FORMULAS[source]}"
 
 
@@ -87,7 +76,7 @@ def forward_transfer(matrix: Sequence[Row], untrained: Row) -> float | None:
     return mean([_difference(matrix[j - 1][j], untrained[j]) for j in range(1, len(matrix))])
 
 
-def summarise(matrix: Sequence[Row], untrained: Row) -> dict[str, Any]:
+def summarise(matrix: Sequence[Row], untrained: Row) -> Summary:
     """Accuracy is equation 13, the mean over tasks. The measures of change need a column for each row."""
     is_square = len(matrix) == len(untrained)
     return {

@@ -1,4 +1,4 @@
-"""Whether the package's own methods and backbones are as they were released.
+"""Whether the package's own methods, backbones and protocols are as they were released.
 
 `released_code.json` holds a digest of each of their files. While a part's files match it, the part is known by its
 revision, so a release may rewrite them and keep all runs. A file that does not match is known by its digest.
@@ -17,7 +17,14 @@ from ucl_dist.runtime.storage import digest, read_text
 
 PACKAGE = Path(__file__).parent.parent
 RECORD = Path(__file__).with_name("released_code.json")
-WATCHED = ("objectives/*.py", "strategies/*.py", "policies/*.py", "models/*.py", "engine/centroids.py")
+WATCHED = (
+    "objectives/*.py",
+    "strategies/*.py",
+    "policies/*.py",
+    "models/*.py",
+    "evaluation/protocols/*.py",
+    "engine/centroids.py",
+)
 # These were at revision 2 before a plug-in's identity held the corrections of the code that it builds on.
 CORRECTED_EARLIER = ("strategies/atd.py", "strategies/der.py", "strategies/si.py")
 
@@ -51,8 +58,8 @@ def files_behind(modules: Iterable[str]) -> list[str]:
 def file_of(name: str) -> str | None:
     """Return the watched file that holds a dotted name, such as `ucl_dist.strategies.der.DER`."""
     package, *path = name.split(".")
-    file = "/".join(path[:2]) + ".py"
-    return file if package == PACKAGE.name and file in TEXTS else None
+    files = ("/".join(path[:depth]) + ".py" for depth in (2, 3))
+    return next((file for file in files if package == PACKAGE.name and file in TEXTS), None)
 
 
 def edits(files: Iterable[str]) -> dict[str, str]:

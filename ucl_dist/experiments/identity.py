@@ -5,18 +5,17 @@ methods in use. Its scoring is what can change a score of those weights. Both ar
 """
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
 
 from ucl_dist.config import Config
-from ucl_dist.config.presets import PRESETS, own_keys
 from ucl_dist.config.schema import DEFAULTS, OPERATIONAL
 from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.usage import ANYTHING
 from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.evaluation.records import Keys
 from ucl_dist.runtime.errors import listing
 from ucl_dist.runtime.storage import digest
-
-Identity = dict[str, Any]
 
 # Entries that describe a run, and are never compared.
 METHOD = "method"  # its name in tables
@@ -34,22 +33,95 @@ IMAGES = "data images"  # in a scoring where each seed has its own order: the da
 SCORER = "eval.revision"  # in a scoring. It rises when a correction changes the scores of the same weights
 SCORER_REVISION = 2
 PAUSES = "data pauses"  # the tasks before which an online stream ended, if that cut a batch short
+SUBSETS = "data subsets"  # how they are drawn, unless that is by class
+GATE = "data gate"  # a hash of the labelled images that decide whether an update is accepted
+LINEAGE = "lineage"  # of a branch: the keys with which its earlier tasks were trained
+PROTOCOL_CODE = "eval.code"  # in a scoring: that of each protocol which is not as it was first released
+OF_PROTOCOLS = ("eval.linear", "eval.protocols", "eval.options", PROTOCOL_CODE)  # they add scores, and change none
 CODE = "code of "
 PATCHES = f"{CODE}patches"  # of the plug-ins that changed the package as they were imported
 UNCORRECTED = "began with"  # code that was corrected before methods had revisions
 # These only decide which images there are and how they are stored, and that is in TASKS and ENCODING.
 IN_THE_DATA = ("data.hold_out", "data.jpeg_quality", "data.skip_unreadable", "data.folders", "data.range", "data.bands")
-_DEFAULTS: Identity = json.loads(json.dumps(DEFAULTS))
+READING = ("data.read.", "data.read_labelled.")  # and so do the keys of these sections
+_DEFAULTS: Keys = json.loads(json.dumps(DEFAULTS))
 
 
-def split_keys(values: Tree, reads: set[str], labelled: bool) -> tuple[Identity, Identity]:
-    """A flat config as the keys that can change the weights, and those that can change a score. Some can do both."""
+class Part(NamedTuple):
+    """A backbone, a method or a memory policy of a run."""
+
+    kind: str  # as messages name it, such as "memory policy"
+    name: str
+    code: str
+
+    @property
+    def key(self) -> str:
+        return f"{CODE}{self.kind} {self.name}"
+
+    @property
+    def is_released(self) -> bool:
+        return self.code.startswith("revision")
+
+
+class Stretch(TypedDict):
+    """Consecutive tasks that were trained with the same keys."""
+
+    tasks: int  # that were done at its end
+    keys: Keys  # those that differ from the run's own. None stands for a key that it lacked
+
+
+class Identity(dict[str, Any]):
+    """The config keys in use, and the entries that the properties read. It is its own JSON."""
+
+    @property
+    def method(self) -> str:
+        return self[METHOD]
+
+    @property
+    def is_joint(self) -> bool:
+        return self[JOINT]
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self["model.pretrained"] or self.get("model.weights_checksum"))
+
+    @property
+    def has_memory(self) -> bool:
+        return self["memory.policy"] != "none"
+
+    @property
+    def precision(self) -> str:
+        return self["train.precision"]
+
+    @property
+    def tasks(self) -> list[list[Any]] | None:
+        """Return the count and the hash of each task's images, unless an early release did not record them."""
+        return self[TASKS]
+
+    @property
+    def lineage(self) -> list[Stretch]:
+        return self.get(LINEAGE, [])
+
+    @property
+    def parts(self) -> list[Part]:
+        named = [
+            (key.removeprefix(CODE), code) for key, code in self.items() if key.startswith(CODE) and key != PATCHES
+        ]
+        return [Part(words.rpartition(" ")[0], words.rpartition(" ")[2], code) for words, code in named]
+
+    def without(self, *starts: str) -> "Identity":
+        """Return a copy without the keys that start with any of these."""
+        return Identity({key: value for key, value in self.items() if not key.startswith(starts)})
+
+
+def split_keys(values: Tree, reads: set[str], labelled: bool) -> tuple[Keys, Keys]:
+    """Split a flat config into the keys that can change the weights, and those that can change a score. Some can do both."""
     # With a labelled set apart from the stream, validation images come from that set.
     draws_training = values["data.per_class"] or (values["data.validation"] and not labelled)
     draws_scored = any(values[key] for key in ("data.validation", "eval.bank_per_class", "eval.test_per_class"))
     keys, scoring = {}, {}
     for key, value in values.items():
-        if key in OPERATIONAL or key in IN_THE_DATA:
+        if key in OPERATIONAL or key in IN_THE_DATA or key.startswith(READING):
             continue
         if key == "data.split_seed":
             in_weights, in_scores = draws_training, draws_scored
@@ -67,7 +139,7 @@ def split_keys(values: Tree, reads: set[str], labelled: bool) -> tuple[Identity,
 
 
 def experiment(config: Config) -> Identity:
-    """The identity, as far as it is known without the data and the device."""
+    """Return the identity, as far as it is known without the data and the device."""
     from ucl_dist.experiments.registry import TABLES, Registry
 
     registry = Registry(config.plugins)
@@ -94,35 +166,38 @@ def experiment(config: Config) -> Identity:
     ]
     strategies = {name: registry.strategies[name] for name in config.strategies}
     method = registry.objectives[config.objective.name].title(config, strategies)
-    return {**keys, METHOD: method, JOINT: config.joint, AT_DEFAULT: at_default}
+    return Identity({**keys, METHOD: method, JOINT: config.joint, AT_DEFAULT: at_default})
 
 
 def tasks_of(manifest: Manifest) -> list[list[Any]]:
     return [[entry.count, entry.content[:16]] for entry in manifest.training]
 
 
-def data_of(keys: Identity, manifest: Manifest) -> Identity:
-    """What decides the images that a run with these keys trains on."""
+def data_of(keys: Identity, manifest: Manifest) -> Keys:
+    """Return what decides the images that a run with these keys trains on."""
     names = {NAMES: digest(manifest.classes)[:16]} if "data.split_seed" in keys else {}
     return {TASKS: tasks_of(manifest), **names}
 
 
 def identify(config: Config, manifest: Manifest, loader: str, precision: str) -> Identity:
     keys = experiment(config)
-    return {
-        **keys,
-        **data_of(keys, manifest),
-        ENCODING: manifest.encoding(loader, "train"),
-        "train.precision": precision,
-    }
+    keys.update({**data_of(keys, manifest), ENCODING: manifest.encoding(loader, "train"), "train.precision": precision})
+    if keys.get("update.enabled"):
+        bank = [entry.content for entry in manifest.entries if entry.split == "bank"]
+        keys[GATE] = digest([bank, [path.name for path in config.data.guard]])[:16]
+    return keys
 
 
-def scoring_keys(config: Config) -> Identity:
+def scoring_keys(config: Config) -> Keys:
+    from ucl_dist.experiments.registry import Registry
+
     _, keys = split_keys(flatten(config.model_dump(mode="json")), set(), config.data.labelled is not None)
-    return {**keys, SCORER: SCORER_REVISION}
+    codes = {name: Registry(config.plugins).code("PROTOCOLS", name) for name in (*config.eval.further, "knn")}
+    own = {name: code for name, code in codes.items() if code != "revision 1"}
+    return {**keys, SCORER: SCORER_REVISION, **({PROTOCOL_CODE: own} if own else {})}
 
 
-def scoring_of(config: Config, manifest: Manifest, loader: str) -> Identity:
+def scoring_of(config: Config, manifest: Manifest, loader: str) -> Keys:
     images = {IMAGES: _in_any_order(manifest)} if config.data.class_order == "per_seed" else {}
     return {**scoring_keys(config), FINGERPRINT: manifest.fingerprint, ENCODING: manifest.encoding(loader), **images}
 
@@ -138,21 +213,24 @@ def seeded(identity: Identity) -> set[str]:
     return {"seed", "data.split_seed"} if identity.get("data.class_order") == "per_seed" else {"seed"}
 
 
-def identity_hash(identity: Identity) -> str:
+def identity_hash(identity: Mapping[str, Any]) -> str:
     """Keys at their default are left out, so that a new key or option changes no hash."""
     left_out = {*NOTES, *identity.get(AT_DEFAULT, ())}
     return digest({k: v for k, v in identity.items() if k not in left_out and _DEFAULTS.get(k, ...) != v})[:10]
 
 
-def differences(old: Identity, new: Identity, shared_keys_only: bool = False) -> dict[str, tuple[Any, Any]]:
-    """A key that one of them lacks has its default there.
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], shared_keys_only: bool = False
+) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each key that differs. A key that one of them lacks has its default there.
 
     With `shared_keys_only`, `new` is an `experiment`, which has neither data nor a resolved precision yet.
     """
     changes = {}
     unequal = {key for key, value in new.items() if old.get(key, ...) != value} | (old.keys() - new.keys())
     for key in sorted(unequal.difference(NOTES)):
-        if shared_keys_only and (key.startswith("data ") or (key == "train.precision" and new[key] == "auto")):
+        is_unknown = key.startswith(("data ", LINEAGE)) or (key == "train.precision" and new.get(key) == "auto")
+        if shared_keys_only and is_unknown:
             continue
         is_new_option = any(key not in a and key in b.get(AT_DEFAULT, ()) for a, b in ((old, new), (new, old)))
         pair = old.get(key, _DEFAULTS.get(key)), new.get(key, _DEFAULTS.get(key))
@@ -162,7 +240,7 @@ def differences(old: Identity, new: Identity, shared_keys_only: bool = False) ->
 
 
 def in_words(changes: dict[str, tuple[Any, Any]]) -> list[str]:
-    """A line for each of `differences(there, now)`."""
+    """Return a line for each of `differences(there, now)`."""
     lines = []
     other_parts = any(key.startswith(CODE) and None in pair for key, pair in changes.items())
     for key, (old, new) in changes.items():
@@ -177,6 +255,12 @@ def in_words(changes: dict[str, tuple[Any, Any]]) -> list[str]:
             lines += tasks_in_words(old, new)
         elif key == SCORER:
             lines.append("the earlier scores are of a release whose scoring has been corrected")
+        elif key == LINEAGE:
+            lines.append("the earlier tasks were trained with other keys: one of the two is a branch")
+        elif key == GATE:
+            lines.append("other labelled images decide whether an update is accepted")
+        elif key == PROTOCOL_CODE:
+            lines.append("the code of a protocol has changed")
         elif key == FINGERPRINT:
             lines.append("the images that are scored have changed")
         elif key == PATCHES:
@@ -213,30 +297,17 @@ def benchmark_name(identity: Identity) -> str:
     return f"{identity['data.dataset']}_{kind}{tasks}{order}"
 
 
-def method_name(identity: Identity) -> str:
-    """Return the name that the run recorded, with any strategy that release 0.5 left out of a recipe's name."""
-    head = identity[METHOD].partition("+")[0]
-    brought = own_keys(head).get("strategies") if head in PRESETS else None
-    if not brought or head == identity["objective.name"]:
-        return identity[METHOD]
-    strategies = [key.removeprefix(f"{CODE}strategy ") for key in identity if key.startswith(f"{CODE}strategy ")]
-    return "+".join([head, *(name for name in identity.get(ORDER, strategies) if name not in brought)])
-
-
 def run_name(identity: Identity) -> str:
-    return f"{benchmark_name(identity)}-{method_name(identity)}-s{identity['seed']}-{identity_hash(identity)}"
+    return f"{benchmark_name(identity)}-{identity.method}-s{identity['seed']}-{identity_hash(identity)}"
 
 
 def superseded(identity: Identity) -> list[str]:
-    """The built-in parts of a run that have been corrected since, each with the run's revision."""
+    """Return the built-in parts of a run that have been corrected since, each with the run's revision."""
     from ucl_dist.experiments.registry import TITLES, built_in_registry
 
-    registry = built_in_registry()
     marks = [identity[UNCORRECTED]] if UNCORRECTED in identity else []
-    for key, code in identity.items():
-        if key.startswith(CODE) and code.startswith("revision"):
-            word, _, name = key.removeprefix(CODE).rpartition(" ")
-            part = registry.part(TITLES[word], name)
-            if part and code != f"revision {part.revision}":
-                marks.append(f"{name} at {code}")
+    for part in identity.parts:
+        today = built_in_registry().part(TITLES[part.kind], part.name)
+        if part.is_released and today and part.code != f"revision {today.revision}":
+            marks.append(f"{part.name} at {part.code}")
     return marks

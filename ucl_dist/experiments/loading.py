@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ucl_dist.config.layering import Stack, stacked
-from ucl_dist.config.presets import Layer, unfolded
-from ucl_dist.config.schema import DEFAULTS, Config
+from ucl_dist.config.presets import Layer, kind, unfolded
+from ucl_dist.config.schema import DEFAULTS, OPERATIONAL, Config
 from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.usage import unused_keys
 from ucl_dist.config.validation import validated
@@ -36,7 +36,7 @@ class Resolved:
 
 
 def load_config(names: Sequence[str], overrides: Sequence[str] = ()) -> Config:
-    """For a command of one run."""
+    """Resolve the config of a command of one run."""
     resolved = resolve(names, overrides)
     accept([resolved])
     return resolved.config
@@ -55,9 +55,36 @@ def accept(runs: Sequence[Resolved]) -> None:
         log.warning("%s", note)
 
 
-def resolve(names: Sequence[str], overrides: Sequence[str] = (), left_off: Collection[str] = ()) -> Resolved:
+def resolve(
+    names: Sequence[str], overrides: Sequence[str] = (), left_off: Collection[str] = (), plugins: Sequence[Path] = ()
+) -> Resolved:
     """Setting a strategy's option switches it on, except for the strategies in `left_off`."""
-    named = list(unfolded(names, _read_record))
+    own = [Layer("--plugin", "file", {"plugins": [str(path) for path in plugins]})] if plugins else []
+    return _resolve([*unfolded(names, _read_record), *own], overrides, left_off)
+
+
+def resolve_from(
+    run: Run,
+    names: Sequence[str],
+    overrides: Sequence[str],
+    own: Tree,
+    plugins: Sequence[Path] = (),
+    left_off: Collection[str] = (),
+) -> Resolved:
+    """Lay presets and overrides over what a run recorded, and the command's `own` keys. No stored plug-in is run."""
+    benchmarks = [name for name in names if kind(name) == "benchmarks"]
+    if benchmarks:
+        raise UserError(f"{run.path} has its benchmark already. Leave out {listing(benchmarks)}.")
+    tree = run.stored_stack({**own, "plugins": [str(path) for path in plugins]}).tree
+    if "run_dir" not in own:
+        del tree["run_dir"]
+    named = [Layer(str(run.path / "config.yaml"), "record", tree), *unfolded(names, _read_record)]
+    if run.record()["plugins"] and not stacked(named, overrides).tree["plugins"]:
+        raise run.needs_plugin("This run has plug-ins.")
+    return _resolve(named, overrides, left_off)
+
+
+def _resolve(named: Sequence[str | Layer], overrides: Sequence[str], left_off: Collection[str]) -> Resolved:
     stack = stacked(named, overrides)
     registry = _registry(stack.tree)
     stack = with_starting_weights(stack, named, overrides, registry)
@@ -73,13 +100,22 @@ def resolve(names: Sequence[str], overrides: Sequence[str] = (), left_off: Colle
         f"{patch.path} changes {listing(patch.values)}, so its code is part of every run of this process."
         for patch in registry.patches(config)
     ]
-    config = _in_its_folder(config, stack)
+    config = _with_the_users_changes(_in_its_folder(config, stack), stack)
     ignored = departing & by_user
     return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, ignored, stack.notes, written)
 
 
+def _with_the_users_changes(config: Config, stack: Stack) -> Config:
+    """Record the keys that are not the presets', and the size. Those of a run's own config stay among them."""
+    own = [key for key, layer in stack.sources.items() if layer.is_users or key == "model.weights_checksum"]
+    changes = sorted({*config.history.changes, *own} - OPERATIONAL)
+    size = next((layer.name for layer in stack.sources.values() if layer.kind == "sizes"), config.history.size)
+    history = config.history.model_copy(update={"size": size, "changes": tuple(changes)})
+    return config.model_copy(update={"history": history})
+
+
 def checked(tree: Tree) -> Config:
-    """For the keys of a config that has been resolved before."""
+    """Check the keys of a config that has been resolved before."""
     registry = _registry(tree)
     config, _ = _without_unused(_validated(tree, registry), registry)
     return _as_its_run_began(config)
@@ -174,6 +210,7 @@ def _in_its_folder(config: Config, stack: Stack) -> Config:
 
 
 def _as_its_run_began(config: Config) -> Config:
-    if config.run_dir and Run(config.run_dir).exists:
-        return config.model_copy(update={"data": Run(config.run_dir).data_as_read(config.data)})
+    for path in (config.run_dir, config.history.run):
+        if path and Run(path).exists:
+            return config.model_copy(update={"data": Run(path).data_as_read(config.data)})
     return config

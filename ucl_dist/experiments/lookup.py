@@ -11,19 +11,23 @@ from typing import Any
 from ucl_dist.config import Config
 from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.evaluation.records import Keys
 from ucl_dist.experiments import migrations
+from ucl_dist.experiments.history import identity_of
 from ucl_dist.experiments.identity import (
     ENCODING,
+    GATE,
+    LINEAGE,
     NAMES,
     TASKS,
     Identity,
     differences,
     experiment,
-    identify,
     in_words,
     run_name,
     scoring_of,
 )
+from ucl_dist.experiments.record import Record
 from ucl_dist.experiments.runs import RUNS, Run
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import file_stamp
@@ -39,7 +43,7 @@ class Found:
     note: str | None = None  # what sets a new run apart from a close one, or what a finished one cannot do any more
 
 
-def find(config: Config, identity: Identity, scoring: Identity, precisions: Collection[str] = ()) -> Found:
+def find(config: Config, identity: Identity, scoring: Keys, precisions: Collection[str] = ()) -> Found:
     """A run in one of the other `precisions` is the same run too. Refuses a `run_dir` that holds another."""
     own = identity["train.precision"]
     home = config.runs_dir or RUNS.absolute()
@@ -49,7 +53,9 @@ def find(config: Config, identity: Identity, scoring: Identity, precisions: Coll
         record = _record(run, strict=config.run_dir is not None)
         if record and (config.run_dir or _is_alike(record["identity"], identity)):
             stored = migrations.as_today(record, config, identity, scoring)
-            precision = stored["train.precision"] if stored["train.precision"] in precisions else own
+            if config.run_dir and not config.history.run:  # only a branch's first command knows its lineage
+                stored = stored.without(LINEAGE)
+            precision = stored.precision if stored.precision in precisions else own
             compared.append((differences(stored, {**identity, "train.precision": precision}), precision, run))
     if not compared:
         return Found(Run(config.run_dir) if config.run_dir else _new_run(home, identity), own)
@@ -100,7 +106,7 @@ def check_data(config: Config, manifest: Manifest) -> None:
     if config.run_dir and _record(Run(config.run_dir), strict=True):
         loader = resolve_loader(config.data)
         precision = Run(config.run_dir).identity()["train.precision"]
-        find(config, identify(config, manifest, loader, precision), scoring_of(config, manifest, loader))
+        find(config, identity_of(config, manifest, loader, precision), scoring_of(config, manifest, loader))
 
 
 def _runs_in(home: Path) -> list[Run]:
@@ -115,7 +121,7 @@ def _is_alike(stored: Identity, identity: Identity) -> bool:
     return all(stored.get(key) == identity[key] for key in keys)
 
 
-def _record(run: Run, strict: bool) -> dict[str, Any] | None:
+def _record(run: Run, strict: bool) -> Record | None:
     """None if there is no run yet. Unless `strict`, also if the folder is damaged or someone else's."""
     try:
         if run.exists:
@@ -130,7 +136,7 @@ def _record(run: Run, strict: bool) -> dict[str, Any] | None:
 
 
 @lru_cache(maxsize=8192)
-def _cached_record(path: Path, _stamp: str) -> dict[str, Any]:
+def _cached_record(path: Path, _stamp: str) -> Record:
     """Each run of a sweep looks through the same folders."""
     return Run(path).record()
 
@@ -143,7 +149,7 @@ def _another_experiment(run: Run, changes: dict[str, tuple[Any, Any]]) -> UserEr
 
 def _hint_to_continue(run: Run, changes: dict[str, tuple[Any, Any]]) -> str | None:
     """If the stream has moved on: it has further tasks, or is one whose earlier tasks may have been deleted."""
-    if TASKS not in changes or not changes.keys() <= {TASKS, NAMES, ENCODING} or not run.finished:
+    if TASKS not in changes or not changes.keys() <= {TASKS, NAMES, ENCODING, GATE} or not run.finished:
         return None
     old, new = changes[TASKS]
     if not old or not (new[: len(old)] == old or run.past(may_grow=False)):

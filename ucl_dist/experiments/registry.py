@@ -13,8 +13,11 @@ from ucl_dist.config import Config, Options
 from ucl_dist.config.data import Data
 from ucl_dist.config.schema import Model, ObjectiveOptions
 from ucl_dist.config.usage import ANYTHING
+from ucl_dist.config.validation import validated
 from ucl_dist.data.sources.catalog import Layout
 from ucl_dist.engine.memory import Policy
+from ucl_dist.evaluation.protocols.protocol import Protocol
+from ucl_dist.evaluation.records import is_reserved
 from ucl_dist.experiments import built_in_code
 from ucl_dist.experiments.patches import Patch, in_force
 from ucl_dist.experiments.plugins import Plugin
@@ -25,7 +28,7 @@ from ucl_dist.runtime.errors import UserError, unknown
 from ucl_dist.runtime.storage import digest
 from ucl_dist.strategies.strategy import Strategy
 
-PACKAGES = ("objectives", "strategies", "policies", "models", "data.sources.layouts")
+PACKAGES = ("objectives", "strategies", "policies", "models", "data.sources.layouts", "evaluation.protocols")
 # The dicts that a file may define: what each holds, and its name in messages.
 TABLES: dict[str, tuple[type, str]] = {
     "OBJECTIVES": (Objective, "objective"),
@@ -33,6 +36,7 @@ TABLES: dict[str, tuple[type, str]] = {
     "POLICIES": (Policy, "memory policy"),
     "BACKBONES": (Backbone, "backbone"),
     "DATASETS": (Layout, "dataset"),
+    "PROTOCOLS": (Protocol, "protocol"),
 }
 TITLES = {word: title for title, (_, word) in TABLES.items()}
 
@@ -65,6 +69,7 @@ class Registry:
                 is_word = isinstance(name, str) and name.removesuffix("/" if base is Backbone else "").isidentifier()
                 # A plug-in may take a built-in name, so that a new release never breaks it.
                 is_taken = (title, name) in self._plugins if plugin else name in table
+                is_taken |= base is Protocol and plugin is not None and (name == "knn" or is_reserved(name))
                 if is_taken or name == "none" or not is_word:
                     raise UserError(f"{module.__file__}: the name '{name}' in {title} is taken, or is not one word.")
                 table[name] = _as_part(part, base, f"{module.__file__}: '{name}' in {title}")
@@ -105,6 +110,16 @@ class Registry:
         options = self.find(title, name).Options
         return _with_name(options) if title == "OBJECTIVES" else options
 
+    def protocols(self, config: Config) -> dict[str, Protocol]:
+        """Return those that score the run, by name. kNN is the last."""
+        objective = self.objectives.get(config.objective.name, Objective)
+        protocols = {}
+        for name in (*config.eval.further, "knn"):
+            kind = self.find("PROTOCOLS", name)
+            options = validated(kind.Options, config.eval.options.get(name, {}), f"eval.options.{name}.")
+            protocols[name] = kind(options, objective)
+        return protocols
+
     def in_use(self, config: Config) -> list[tuple[str, str]]:
         """The table and the name of each part that acts on the weights."""
         used = [("BACKBONES", _entry(config.model.backbone)), ("OBJECTIVES", config.objective.name)]
@@ -140,6 +155,9 @@ class Registry:
         """Return a stored run's part, or None if the run came from a source tree with parts of its own."""
         return self._tables[title].get(name)
 
+    def names(self, title: str) -> set[str]:
+        return set(self._tables[title])
+
     def patches(self, config: Config) -> list[Patch]:
         """Return the plug-ins' changes to the package, except those of a plug-in that a part in use comes from."""
         in_use = {self._plugins[part].code_digest for part in self.in_use(config) if part in self._plugins}
@@ -156,6 +174,7 @@ class Registry:
     def check(self, config: Config) -> None:
         """Refuse a composition that makes no sense."""
         self.backbone(config.model)
+        self.protocols(config)
         if config.memory.policy != "none":
             self.find("POLICIES", config.memory.policy)
         objective = self.objectives[config.objective.name]

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import yaml
 
@@ -22,25 +22,34 @@ from ucl_dist.config.text import Tree, flatten, parse_override, parse_tree
 from ucl_dist.data.shards.manifest import Manifest, load_manifest
 from ucl_dist.data.shards.prepared import Past
 from ucl_dist.data.sources import layouts
-from ucl_dist.evaluation.metrics import summaries
+from ucl_dist.evaluation.records import EncoderScores, Keys, Results, summaries
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.identity import Identity, differences, experiment, identity_hash
 from ucl_dist.experiments.plugins import Plugin
+from ucl_dist.experiments.record import FORMAT, Launch, Record, Start, new_record, with_marks, with_subsets
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.locks import is_locked, locked
 from ucl_dist.runtime.storage import clearing_partials, read_json, read_text, write_json, write_text, writing
 
+if TYPE_CHECKING:
+    from ucl_dist.engine.checkpoints import Checkpoints
+
 log = logging.getLogger(__name__)
 
-FORMAT = 3  # of run.json, results.json and metrics.jsonl
-EVALUATION_FORMAT = 1
+EVALUATION_FORMAT = 2
 RUNS = Path("runs")
 START = "untrained"  # the starting encoder's name, whether or not it is pretrained
+ACCEPTED = "accepted"  # the newest encoder that is under no alarm
+STAGE = ".continuing"
 FOLDERS = ("checkpoints", "encoders", "plugins", "scores", "evaluations")
 COMMAND = Layer("the command line", "command", {})
-OPEN_SECTIONS = ("model.args", "views.groups")  # whose keys the user names
+OPEN_SECTIONS = ("model.args", "views.groups", "eval.options")  # whose keys the user names
 
-Results = dict[str, Any]
+
+class BusyError(UserError):
+    """Another process is working on the run."""
+
+    status = 5
 
 
 def target_of(on: str) -> str:
@@ -59,14 +68,23 @@ class Run:
     path: Path
 
     @property
+    def home(self) -> "Run":
+        """Return the run that this folder belongs to, which is another only for a stage."""
+        return self
+
+    @property
     def lock(self) -> Path:
         return self.path / ".lock"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Be the folder's one writer. At the end, remove the partial files that killed writers left in it."""
-        with locked(self.lock, refusal=f"Another process is running {self.path}."), ExitStack() as stack:
-            for name in (".", *FOLDERS):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.lock, refusal=f"Another process is running {self.path}."))
+            except UserError as refusal:
+                raise BusyError(str(refusal)) from None
+            for name in (".", "scores/measured", *FOLDERS):
                 stack.enter_context(clearing_partials(self.path / name))
             yield
 
@@ -82,6 +100,21 @@ class Run:
     @property
     def page(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def store(self) -> Path:
+        """Return the folder with each score that has been measured, by encoder, data and protocol."""
+        return self.path / "scores" / "measured"
+
+    @property
+    def checkpoints(self) -> "Checkpoints":
+        from ucl_dist.engine.checkpoints import Checkpoints
+
+        return Checkpoints(self.path / "checkpoints")
 
     @property
     def memory_pixels(self) -> Path:
@@ -121,14 +154,21 @@ class Run:
         lines = read_text(self.error).strip().splitlines()[1:] if self.error.exists() else []
         return (lines[-1] if lines[0].startswith("Traceback") else lines[0]) if lines else ""
 
-    def record(self) -> dict[str, Any]:
-        """run.json: the identity, the scoring that the run began with, its plug-ins' copies and its starts."""
+    def record(self) -> Record:
+        """Read run.json."""
         if not self.exists:
             raise UserError(f"{self.path} is not a run's folder: it has no run.json.")
         stored = read_json(self.path / "run.json", FORMAT)
         if not stored.keys() >= {"identity", "starts"}:
             raise UserError(f"{self.path / 'run.json'} is damaged, or was not written by ucl-dist.")
-        return stored if stored["format"] == FORMAT else migrations.record(stored, self._written_config())
+        if stored["format"] < FORMAT:
+            return migrations.record(stored, self._written_config() if stored["format"] == 1 else {})
+        return cast(Record, {**stored, "identity": Identity(stored["identity"])})
+
+    def needs_plugin(self, reason: str) -> UserError:
+        copies = [self.path / copy for copy in self.record()["plugins"]]
+        where = f"\nThe run keeps a copy, which you may read first: {listing(copies)}" if copies else ""
+        return UserError(f"{reason} Loading a run runs no code, so name it: --plugin FILE.{where}")
 
     def manifest(self) -> Manifest | None:
         """None for a run that has not been started since format 3."""
@@ -137,7 +177,7 @@ class Run:
     def past(self, may_grow: bool) -> Past | None:
         """Its tasks, if it can do without their images."""
         manifest = self.manifest()
-        needs_memory = may_grow and self.identity()["memory.policy"] != "none"
+        needs_memory = may_grow and self.identity().has_memory
         if manifest is None or manifest.has_labelled_stream or not manifest.task_names:
             return None
         if needs_memory and not self.memory_pixels.exists():
@@ -148,11 +188,13 @@ class Run:
         return self.path / "encoders" / f"{name}.safetensors"
 
     def encoder_name(self, task: str | int) -> str:
-        """Of the encoder after a task, given by its number or its name; or `last`, `best`, `untrained`."""
+        """Name the encoder after a task, given by its number or name; or the `accepted`, `last`, `best`, `untrained`."""
         numbers = sorted(int(path.stem.removeprefix("task-")) for path in self.path.glob("encoders/task-*.safetensors"))
         saved = [START, *numbers]
-        if task in ("last", "best") and not self.finished:
+        if task in (ACCEPTED, "last", "best") and not self.finished:
             raise UserError(f"{self.path} has not finished. Name a saved encoder with --task: {listing(saved)}.")
+        if task == ACCEPTED:
+            return self._accepted()
         tasks = self.results()["tasks"] if self.finished else []
         by_name = {one["name"]: number for number, one in enumerate(tasks) if not isinstance(task, int)}
         fixed: dict[str, Any] = {word: number for number in numbers for word in (str(number), encoder_of(number))}
@@ -167,6 +209,21 @@ class Run:
             raise UserError(f"{self.path} has no encoder for '{task}'. It has: {listing(saved, 12)}.")
         return START if found == START else encoder_of(found)
 
+    def _accepted(self) -> str:
+        results = self.results()
+        *_, last = tasks = results["tasks"]
+        if not last["alarm"]:
+            return encoder_of(len(tasks) - 1)
+        sound = [encoder_of(number) for number, task in enumerate(tasks) if not task["alarm"]]
+        alarm = f"The last encoder of {self.path} is under an alarm: {last['alarm']}."
+        if not sound and results["baseline"] != "pretrained":
+            raise UserError(f"{alarm} So are all before it. To take it anyway, name it: --task last.")
+        name = sound[-1] if sound else START
+        log.warning(
+            "%s So this is %s. To take the last, name it: --task last.", alarm, name.replace(START, "its start")
+        )
+        return name
+
     def _best(self) -> str | int:
         """By the headline accuracy. The start counts too, and of equals the later wins."""
         results = self.results()
@@ -180,19 +237,20 @@ class Run:
         return self.record()["identity"]
 
     def identity_as_today(self, config: Config) -> Identity:
-        """For comparing with `experiment(config)`."""
+        """Return the run's identity, to be compared with `experiment(config)`."""
         return migrations.as_today(self.record(), config, experiment(config), None)
 
     def data_as_read(self, data: Data) -> Data:
         """`data`, to be read as it was when this run began."""
         data = data.model_copy()
-        data._keeps_copies = self.record().get("keeps_copies", False)
+        data._keeps_copies = self.record()["keeps_copies"]
         return data
 
     def config_tree(self) -> Tree:
         """config.yaml, with this folder's place and its copies of plug-ins in the place of paths that may have gone."""
         tree = migrations.config_tree(self._written_config())
         tree["run_dir"] = None
+        tree.get("history", {}).update(run=None, task=None)  # it has what it needed of the run that it branched from
         tree["runs_dir"] = tree.get("runs_dir") and str(self.path.parent)
         copies = self.record()["plugins"]
         if copies:
@@ -226,7 +284,7 @@ class Run:
         return parse_tree(read_text(path), str(path)) if path.is_file() else {}
 
     def results(self) -> Results:
-        """Under the scoring that was last asked for."""
+        """Read the results under the scoring that was last asked for."""
         if not self.finished:
             self.record()  # which says so if this is no run at all
             raise UserError(f"{self.path} has no results.json: the run has not finished.")
@@ -236,10 +294,10 @@ class Run:
         stored = read_json(path, FORMAT)
         if not stored.keys() >= {"knn", "evaluations"}:
             raise UserError(f"{path} is damaged, or was not written by ucl-dist.")
-        return stored if stored["format"] == FORMAT else migrations.results(stored, self.record())
+        return cast(Results, stored) if stored["format"] == FORMAT else migrations.results(stored, self.record())
 
     def all_results(self) -> list[Results]:
-        """Under every scoring, the last one first."""
+        """Read the results under every scoring, the last one first."""
         found = [self.results()]
         for path in sorted((self.path / "scores").glob("*.json")):
             kept = self._read_results(path)
@@ -247,15 +305,23 @@ class Run:
                 found.append(kept)
         return found
 
-    def results_under(self, scoring: Identity) -> Results | None:
-        scoring = migrations.marked(scoring, self.record())
+    def results_under(self, scoring: Keys) -> Results | None:
+        scoring = with_subsets(scoring, self.record())
         return next((one for one in self.all_results() if not differences(one["scoring"], scoring)), None)
 
-    def last_evaluations(self) -> list[Results]:
-        """What `ucl-dist eval` has measured of the last encoder, the newest last."""
+    def last_evaluations(self, on: str | None = None) -> list[EncoderScores]:
+        """Return what `ucl-dist eval` has measured of the last encoder, on the run's data or `on`, the newest last."""
         paths = sorted(self.path.glob("evaluations/*.json"), key=lambda path: (path.stat().st_mtime, path))
-        found = [read_json(path, EVALUATION_FORMAT) for path in paths] if self.finished else []
-        return [one for one in found if one["encoder"] == encoder_of(len(self.results()["tasks"]) - 1)]
+        if not paths or not self.finished:
+            return []
+        last = encoder_of(len(self.results()["tasks"]) - 1)
+        found = [one for one in map(self._read_evaluation, paths) if one["encoder"] == last and one["knn"]]
+        return [one for one in found if (migrations.is_scored_on(one, target_of(on)) if on else not one["on"])]
+
+    def _read_evaluation(self, path: Path) -> EncoderScores:
+        stored = read_json(path, EVALUATION_FORMAT)
+        is_current = stored["format"] == EVALUATION_FORMAT
+        return cast(EncoderScores, stored) if is_current else migrations.encoder_scores(stored, self.record())
 
     def write_results(self, results: Results) -> None:
         """Those of another scoring are kept beside them."""
@@ -267,7 +333,7 @@ class Run:
 
     def metrics(self, every: int = 1) -> list[dict[str, Any]]:
         """The log's whole lines, or one in `every` of them."""
-        path = self.path / "metrics.jsonl"
+        path = self.log
         if not path.is_file():
             return []
         with path.open("rb") as file:
@@ -277,8 +343,8 @@ class Run:
         return [line for line in lines if line]
 
     def last_line(self) -> dict[str, Any] | None:
-        """Of the log."""
-        path = self.path / "metrics.jsonl"
+        """Return the log's last whole line."""
+        path = self.log
         if not path.is_file():
             return None
         with path.open("rb") as file:
@@ -291,13 +357,11 @@ class Run:
         line = self.last_line()
         return line["progress"] if line else 0.0
 
-    def begin(self, config: Config, identity: Identity, scoring: Identity, start: dict[str, Any] | None) -> None:
+    def begin(self, record: Record, config: Config, identity: Identity, start: Start | None) -> None:
         """Record what the run is, and one more `start` with what it runs on. Scoring a finished run is none."""
-        new: dict[str, Any] = {"id": identity_hash(identity), "scoring": scoring, "starts": []}
-        new["tracker_id"] = f"{new['id']}-{secrets.token_hex(4)}"  # a tracker drops the steps that it has had
-        record = self.record() if self.exists else new
         copies = [Plugin(path).copy_into(self.path / "plugins") for path in config.plugins]
-        record.update(format=FORMAT, identity=migrations.marked_identity(identity, record))
+        record["identity"] = with_marks(identity, record)
+        record["launch"] = record["launch"] and _launch(config)
         record["plugins"] = [str(copy.relative_to(self.path)) for copy in copies]
         if start:
             record["starts"].append(start)
@@ -310,6 +374,16 @@ class Run:
         tree["train"]["stop_after"] = None
         write_text(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
         self.error.unlink(missing_ok=True)
+
+
+def first_record(config: Config, identity: Identity, scoring: Keys) -> Record:
+    record = new_record(identity_hash(identity), identity, scoring)
+    record["tracker_id"] += f"-{secrets.token_hex(4)}"  # a tracker drops the steps that it has had
+    return {**record, "launch": _launch(config)}
+
+
+def _launch(config: Config) -> Launch:
+    return {"size": config.history.size, "changes": list(config.history.changes)}
 
 
 def _logged(line: bytes) -> dict[str, Any] | None:
@@ -328,7 +402,7 @@ def folders_below(paths: list[Path]) -> Iterator[Path]:
             raise UserError(f"There is no folder {path}.")
         for parent, folders, files in os.walk(path, followlinks=True):
             real = os.path.realpath(parent)
-            skipped = (".continuing", *(FOLDERS if "run.json" in files else ()))
+            skipped = (STAGE, *(FOLDERS if "run.json" in files else ()))
             folders[:] = [] if real in seen else sorted(name for name in folders if name not in skipped)
             if real not in seen:
                 seen.add(real)

@@ -54,6 +54,8 @@ def columns_of(rows: Sequence[Group], options: Options) -> list[str]:
 
 
 def title_of(key: str, rows: Sequence[Group]) -> str:
+    if key == "accuracy":
+        return next((row.measure for row in rows if row.scores), key)
     return TITLES.get(key, key.replace("_", " ")).replace("untrained", rows[0].baseline)
 
 

@@ -1,10 +1,11 @@
 """The plots of a run's report."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -12,10 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ucl_dist.evaluation.metrics import LINEAR, mean, summaries
+from ucl_dist.evaluation.metrics import mean
+from ucl_dist.evaluation.records import ACCURACY, Evaluation, Results, row_of, summaries
 from ucl_dist.runtime.console import printable
 
-Results = dict[str, Any]
+Work = Literal["step", "crops", "backward_crops"]
 Lines = Sequence[dict[str, Any]]
 POINTS = 1500  # a longer curve is averaged down to this many
 AREAS = 100  # the memory's plot has at most this many, and as many points
@@ -44,28 +46,32 @@ def panels(count: int = 1, height: float = 3.0) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
-def _boundaries(axes: Axes, results: Results, key: str = "step") -> None:
-    ends = [one[key] for one in results["evaluations"] if one["row"] is not None][:-1]
+def _boundaries(axes: Axes, evaluations: list[Evaluation], key: Work = "step") -> None:
+    ends = [one[key] or 0 for one in evaluations if one["row"] is not None][:-1]
     axes.vlines(ends, 0, 1, transform=axes.get_xaxis_transform(), color="0.88", linewidth=0.7, zorder=0)
     axes.set_xlabel(WORK[key])
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def heat_maps(results: Results) -> Figure:
-    defined = {name: scores for name, scores in summaries(results).items() if scores}
-    defined = {results["headline"]: defined[results["headline"]], **defined}
-    figure, axes = panels(len(defined), height=3.9 if len(defined) > 1 else 5)
-    for panel, (name, knn) in zip(axes, defined.items(), strict=True):
+    defined = sorted(summaries(results).items(), key=lambda pair: pair[0] != results["headline"])
+    columns = len(defined) if len(defined) <= 4 else 3
+    rows = math.ceil(len(defined) / columns)
+    figure = Figure((9, rows * (3.9 if len(defined) > 1 else 5)), layout="constrained")
+    for place, (name, knn) in enumerate(defined, start=1):
+        panel = figure.add_subplot(rows, columns, place)
         matrix = np.array(knn["matrix"], dtype=float)
         image = panel.imshow(matrix, cmap="viridis", interpolation="none")
-        figure.colorbar(image, ax=panel, label="accuracy, %", location="bottom", shrink=0.8)
+        figure.colorbar(
+            image, ax=panel, label=printable(f"{knn.get('measure', ACCURACY)}, %"), location="bottom", shrink=0.8
+        )
         panel.set(title=name, xlabel=f"tested on {'group' if results['groups'] else 'task'}", ylabel="after task")
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(min(10, len(matrix[0])), integer=True, min_n_ticks=1))
         if max(matrix.shape) <= 10:
             low, high = image.get_clim()
             panel.set_yticks(range(len(matrix)), [printable(task["name"])[:16] for task in results["tasks"]])
-            if results["groups"]:
+            if results["groups"] and len(results["groups"]) == len(matrix[0]):
                 panel.set_xticks(range(len(matrix[0])), [printable(name)[:16] for name in results["groups"]])
             for (i, j), value in np.ndenumerate(matrix):
                 if np.isfinite(value):
@@ -74,24 +80,22 @@ def heat_maps(results: Results) -> Figure:
     return figure
 
 
-def accuracy_curves(results: Results) -> Figure:
+def score_curves(evaluations: list[Evaluation], names: list[str], baseline: str) -> Figure:
     figure, axes = panels(2)
-    evaluations = results["evaluations"]
-    work = "crops" if evaluations[-1]["backward_crops"] is None else "backward_crops"
-    for panel, key in zip(axes, ("step", work), strict=True):
-        for name in filter(evaluations[0].get, ("all_classes", "within_task", LINEAR)):
-            points = [(one[key], mean(one[name])) for one in evaluations]
+    work: Work = "crops" if evaluations[-1]["backward_crops"] is None else "backward_crops"
+    keys: list[Work] = ["step", work]
+    for panel, key in zip(axes, keys, strict=True):
+        for name in names:
+            points = [(one[key], mean(row_of(one, name) or [])) for one in evaluations]
             [line] = panel.plot(*zip(*points, strict=True), marker=".", label=name)
-            panel.axhline(
-                points[0][1] or 0, color=line.get_color(), linestyle=":", label=f"{name}, {results['baseline']}"
-            )
-        _boundaries(panel, results, key)
-    axes[0].set_ylabel("accuracy, %")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+            panel.axhline(points[0][1] or 0, color=line.get_color(), linestyle=":", label=f"{name}, {baseline}")
+        _boundaries(panel, evaluations, key)
+    axes[0].set_ylabel("score, %")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=min(4, len(names)))
     return figure
 
 
-def step_curves(results: Results, lines: Lines, series: dict[str, list[float | None]]) -> Figure:
+def step_curves(evaluations: list[Evaluation], lines: Lines, series: dict[str, list[float | None]]) -> Figure:
     """One panel for each series, which has a value or None for each line of the log."""
     figure, axes = panels(len(series), height=2.6)
     steps = np.array([line["step"] for line in lines], dtype=float)
@@ -102,7 +106,7 @@ def step_curves(results: Results, lines: Lines, series: dict[str, list[float | N
             points = np.array([bin_.mean(0) for bin_ in np.array_split(points, POINTS)])
         panel.plot(*points.T, linewidth=0.9)
         panel.set_title(printable(title))
-        _boundaries(panel, results)
+        _boundaries(panel, evaluations)
     return figure
 
 
@@ -137,5 +141,5 @@ def rank_curve(results: Results) -> Figure:
         marker=".",
     )
     axes.set(ylabel="effective rank", ylim=(0, None))
-    _boundaries(axes, results)
+    _boundaries(axes, results["evaluations"])
     return figure

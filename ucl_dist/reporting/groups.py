@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean, stdev
-from typing import Any, cast
+from typing import cast
 
+from ucl_dist.evaluation.records import ACCURACY, Keys, Results, Summary, figure_of
 from ucl_dist.experiments.identity import Identity
-from ucl_dist.experiments.runs import Results, Run
+from ucl_dist.experiments.record import Launch
+from ucl_dist.experiments.runs import Run
 from ucl_dist.experiments.tuning_record import Choice
 from ucl_dist.reporting.published import Published
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A finished run under one scoring."""
+
+    results: Results
+    summaries: dict[str, list[Summary]]  # for each protocol, those under all its options, the preferred one first
 
 
 @dataclass(eq=False)
@@ -19,9 +29,11 @@ class Group:
 
     identity: Identity  # with the scoring, and without the seed
     dataset: str  # its folder's name
+    launch: Launch
+    first_scoring: Keys  # that its first run was launched with
     seeds: list[int] = field(default_factory=list)  # the finished ones first
     runs: list[Run] = field(default_factory=list)
-    results: list[Results] = field(default_factory=list)  # of each finished seed
+    scored: list[Scored] = field(default_factory=list)  # for each finished seed
     benchmark: str = ""
     setting: str = ""  # where all of the benchmark's rows depart from its preset
     method: str = ""
@@ -36,9 +48,17 @@ class Group:
     title: str = ""
     place: int = 0  # among the rows, where a user has ordered them
     protocol: str = ""
-    scores: list[dict[str, Any]] = field(default_factory=list)  # the protocol's, for each finished seed
+    scores: list[Summary] = field(default_factory=list)  # the protocol's, for each finished seed
     published: Published | None = None
     choice: Choice | None = None  # if its settings were chosen on validation images
+
+    @property
+    def results(self) -> list[Results]:
+        return [one.results for one in self.scored]
+
+    @property
+    def measure(self) -> str:
+        return self.scores[0].get("measure", ACCURACY) if self.scores else ACCURACY
 
     @property
     def unfinished(self) -> int:
@@ -46,29 +66,28 @@ class Group:
 
     @property
     def baseline(self) -> str:
-        is_pretrained = self.identity["model.pretrained"] or self.identity.get("model.weights_checksum")
-        return "pretrained" if is_pretrained else "untrained"
+        return "pretrained" if self.identity.is_pretrained else "untrained"
 
     @property
     def idle(self) -> list[str]:
         """The strategies that acted in none of the runs."""
-        lists = [results.get("idle", []) for results in self.results]
+        lists = [results["idle"] for results in self.results]
         return [name for name in (lists or [[]])[0] if all(name in other for other in lists)]
 
     @property
     def alarms(self) -> str:
-        counts = Counter(results["alarm"] for results in self.results if results.get("alarm"))
+        counts = Counter(results["alarm"] for results in self.results if results["alarm"])
         return ", ".join(f"{alarm}: {count} of {len(self.results)}" for alarm, count in counts.items())
 
     @property
     def backward_crops(self) -> float | None:
         counts = [results["backward_crops"] for results in self.results]
-        return fmean(counts) if counts and None not in counts else None
+        return fmean(cast(list[int], counts)) if counts and None not in counts else None
 
     @property
     def memory(self) -> int:
         """How many images its replay memory can hold."""
-        return 0 if self.identity.get("memory.policy", "none") == "none" else self.identity["memory.capacity"]
+        return self.identity["memory.capacity"] if self.identity.has_memory else 0
 
     @property
     def sort_key(self) -> tuple[str, bool, str]:
@@ -79,8 +98,8 @@ class Group:
         return f"{text} [{self.alarms}]" if self.alarms else text
 
     def by_seed(self, key: str) -> dict[int, float]:
-        """Empty where it is undefined."""
-        values = [scores.get(key) for scores in self.scores]
+        """Return a figure for each seed, or nothing where it is undefined."""
+        values = [figure_of(scores, key) for scores in self.scores]
         return {} if None in values else dict(zip(self.seeds, cast(list[float], values), strict=False))
 
     @property

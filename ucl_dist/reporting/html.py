@@ -7,8 +7,10 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from ucl_dist.evaluation.metrics import LINEAR, mean, summaries
-from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, benchmark_name, method_name
+from ucl_dist.evaluation.metrics import mean
+from ucl_dist.evaluation.records import Evaluation, Keys, Results, figure_of, protocols_of, row_of, summaries
+from ucl_dist.experiments import lineage
+from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, benchmark_name
 from ucl_dist.experiments.runs import Run
 from ucl_dist.reporting import figures
 from ucl_dist.reporting.summary import (
@@ -38,7 +40,7 @@ LINES = 20_000  # of the log, at most, are read for the curves
 SCORES = ("accuracy", "untrained", "forgetting", "backward_transfer", "forward_transfer", "average_accuracy")
 
 
-def write_report(run: Run, results: figures.Results) -> None:
+def write_report(run: Run, results: Results) -> None:
     """Of a finished run."""
     counts = f"{results['steps']:,} steps, {results['crops']:,} crops, {results['precision']}"
     backward = (
@@ -57,41 +59,45 @@ def write_report(run: Run, results: figures.Results) -> None:
             "<h2>After each task</h2>",
             _table(*task_table(results)),
             *_score_plots(results),
-            *_step_plots(results, run.metrics(every=1 + results["steps"] // LINES)),
+            *_step_plots(results["evaluations"], run.metrics(every=1 + results["steps"] // LINES)),
             *_state_plots(results),
         ]
     _write(run, body, results["scoring"], results["classes"])
 
 
-def write_progress(run: Run, evaluations: list[figures.Results], state: str) -> None:
+def write_progress(run: Run, evaluations: list[Evaluation], state: str) -> None:
     """Of a run that has not finished, with the evaluations that it has had."""
     last = run.last_line() or {"step": 0, "progress": 0}
-    identity = run.identity()
-    is_pretrained = identity["model.pretrained"] or identity.get("model.weights_checksum")
-    so_far = {"evaluations": evaluations, "baseline": "pretrained" if is_pretrained else "untrained"}
+    baseline = "pretrained" if run.identity().is_pretrained else "untrained"
     body = [
         _text(f"{run.path.name}: {last['step']:,} steps, {last['progress']:.0%} of its stream."),
         _strong(f"This run has not finished: it {'has' if state != 'running' else 'is'} {state}."),
         *([_strong(f"Alarm: {read_text(run.alarm)}.")] if run.alarm.exists() else []),
         *([f"<pre>{escape(read_text(run.error))}</pre>"] if run.error.exists() else []),
     ]
-    protocols = [name for name in ("all_classes", "within_task", LINEAR) if evaluations and evaluations[0].get(name)]
+    protocols = protocols_of(evaluations[0]) if evaluations else []
     with figures.style():
         if protocols:
-            rows = [[f"{one['step']:,}", *(percent(mean(one[name])) for name in protocols)] for one in evaluations]
+            rows = [
+                [f"{one['step']:,}", *(percent(mean(row_of(one, name) or [])) for name in protocols)]
+                for one in evaluations
+            ]
             body += [
                 "<h2>Accuracy so far</h2>",
-                _text(f"In percent. The first row is the {so_far['baseline']} encoder."),
+                _text(f"In percent. The first row is the {baseline} encoder."),
             ]
-            body += [_table(["step", *protocols], rows), *([_accuracy_plot(so_far)] if len(rows) > 1 else [])]
-        body += _step_plots(so_far, run.metrics(every=1 + last["step"] // LINES))
+            body += [
+                _table(["step", *protocols], rows),
+                *([_accuracy_plot(evaluations, baseline)] if len(rows) > 1 else []),
+            ]
+        body += _step_plots(evaluations, run.metrics(every=1 + last["step"] // LINES))
     _write(run, body, run.record()["scoring"], [])
 
 
-def _write(run: Run, sections: list[str], scoring: figures.Results, classes: list[str]) -> None:
+def _write(run: Run, sections: list[str], scoring: Keys, classes: list[str]) -> None:
     record = run.record()
     identity = record["identity"]
-    title = f"{method_name(identity)} on {benchmark_name(identity)}, seed {identity['seed']}"
+    title = f"{identity.method} on {benchmark_name(identity)}, seed {identity['seed']}"
     starts = [
         [
             start["time"],
@@ -104,6 +110,7 @@ def _write(run: Run, sections: list[str], scoring: figures.Results, classes: lis
     body = [
         f"<h1>{escape(title)}</h1>",
         *sections,
+        *([_text(f"This is a branch: it trained {lineage.in_words(identity)}.")] if identity.lineage else []),
         "<h2>Record</h2>",
         _text(f"Data fingerprint {scoring[FINGERPRINT]}, encoding {scoring[ENCODING]}."),
         _table(["started", "hardware", "commit", "versions"], starts),
@@ -115,9 +122,9 @@ def _write(run: Run, sections: list[str], scoring: figures.Results, classes: lis
     write_text(run.page, printable("\n".join(page)))
 
 
-def _headline(results: figures.Results) -> str:
+def _headline(results: Results) -> str:
     """State the accuracy under the run's own protocol, with the starting encoder's beside it."""
-    name = results["headline"]
+    name = results["headline"] or ""
     scores = summaries(results)[name]
     forgetting = "" if scores["forgetting"] is None else f" Forgetting is {scores['forgetting']:.2f} points."
     rest = (
@@ -127,9 +134,9 @@ def _headline(results: figures.Results) -> str:
     return f'<p class="headline"><strong>{percent(scores["accuracy"])}% accuracy</strong>{escape(rest)}</p>'
 
 
-def _scores(results: figures.Results) -> Iterator[str]:
+def _scores(results: Results) -> Iterator[str]:
     titles = [key.replace("_", " ").replace("untrained", results["baseline"]) for key in SCORES]
-    rows = [[name, *(percent(knn[key]) for key in SCORES)] for name, knn in summaries(results).items() if knn]
+    rows = [[name, *(percent(figure_of(one, key)) for key in SCORES)] for name, one in summaries(results).items()]
     rows.sort(key=lambda row: row[0] != results["headline"])
     images = results["images"]
     yield _table(["protocol", *titles], rows)
@@ -140,28 +147,29 @@ def _scores(results: figures.Results) -> Iterator[str]:
     )
 
 
-def _score_plots(results: figures.Results) -> Iterator[str]:
+def _score_plots(results: Results) -> Iterator[str]:
     if results["headline"]:
         yield _plot(
             "Accuracy matrix",
             "Each row is the encoder after one task. Each matrix has its own colour scale.",
             figures.heat_maps(results),
         )
-        yield _accuracy_plot(results)
+        yield _accuracy_plot(results["evaluations"], results["baseline"])
 
 
-def _accuracy_plot(results: figures.Results) -> str:
-    return _plot("Accuracy along the stream", "Grey lines mark the ends of tasks.", figures.accuracy_curves(results))
+def _accuracy_plot(evaluations: list[Evaluation], baseline: str) -> str:
+    curves = figures.score_curves(evaluations, protocols_of(evaluations[0]), baseline)
+    return _plot("Accuracy along the stream", "Grey lines mark the ends of tasks.", curves)
 
 
-def _step_plots(results: figures.Results, lines: figures.Lines) -> Iterator[str]:
+def _step_plots(evaluations: list[Evaluation], lines: figures.Lines) -> Iterator[str]:
     terms = list(dict.fromkeys(key for line in lines for key in line if key.startswith("loss.")))
     series = {key.removeprefix("loss."): [line.get(key) for line in lines] for key in terms}
     if series:
         yield _plot(
             "Loss terms",
             "Weighted, so that they add up to the loss.",
-            figures.step_curves(results, lines, series),
+            figures.step_curves(evaluations, lines, series),
         )
         steps = {
             "learning rate": [line.get("lr") for line in lines],
@@ -169,14 +177,14 @@ def _step_plots(results: figures.Results, lines: figures.Lines) -> Iterator[str]
             "crops a second": [line["crops"] / max(line["seconds"], 1e-6) for line in lines],
         }
         note = "The norm is of all trained weights, before any strategy changes it. Speeds leave out evaluation."
-        yield _plot("Rate, gradient and throughput", note, figures.step_curves(results, lines, steps))
+        yield _plot("Rate, gradient and throughput", note, figures.step_curves(evaluations, lines, steps))
     if any("gradient_cosine" in line for line in lines):
         cosines = {"cosine": [line.get("gradient_cosine") for line in lines]}
         note = "Between the backbone's gradients in consecutive steps. Near 0, they are uncorrelated."
-        yield _plot("Gradient correlation", note, figures.step_curves(results, lines, cosines))
+        yield _plot("Gradient correlation", note, figures.step_curves(evaluations, lines, cosines))
 
 
-def _state_plots(results: figures.Results) -> Iterator[str]:
+def _state_plots(results: Results) -> Iterator[str]:
     if any(results["evaluations"][-1]["memory"]):
         yield _plot("Memory", "Its contents at each evaluation.", figures.memory_contents(results))
     if results["evaluations"][-1]["effective_rank"] is not None:

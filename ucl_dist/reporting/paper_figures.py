@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -23,7 +23,12 @@ from ucl_dist.runtime.storage import replacing
 COLUMN = 3.25  # inches
 LINE = 0.115  # inches of a line of text
 NAME = 30  # characters in a line of a row's name, unless one word is longer
-AXES = {"tasks": "row", "steps": "step", "backward": "backward_crops"}  # what `--against` takes from an evaluation
+# What `--against` takes from an evaluation.
+AXES: dict[str, Literal["row", "step", "backward_crops"]] = {
+    "tasks": "row",
+    "steps": "step",
+    "backward": "backward_crops",
+}
 BANDS = 6  # the most curves that get a band each, since more would hide them
 MARKERS = "osD^v<>PX"  # so that curves can be told apart in gray
 
@@ -67,12 +72,16 @@ def _figure(rows: list[Group], looks: list[Look], against: str) -> Figure:
     accuracy.plot([row.spread("untrained")[0] or 0 for row in rows], range(len(rows)), "k|", markersize=9)
     for place, look in enumerate(looks):  # the key to the curves
         accuracy.plot(0.07, place, look.marker, color="white", markersize=3, transform=accuracy.get_yaxis_transform())
-    accuracy.set_xlabel(f"Accuracy, %\n(| {rows[0].baseline})")
+    accuracy.set_xlabel(f"{_measure(rows)}\n(| {rows[0].baseline})")
     accuracy.set_yticks(range(len(rows)), names)
     accuracy.set_ylim(len(rows) - 0.5, -0.5)
     for part in below:
         _curves(part.subplots(), rows, looks, against)
     return figure
+
+
+def _measure(rows: list[Group]) -> str:
+    return printable(f"{rows[0].measure[:1].upper()}{rows[0].measure[1:]}, %")
 
 
 def _wrapped(name: str) -> str:
@@ -116,7 +125,7 @@ def _curves(axes: Axes, rows: list[Group], looks: list[Look], against: str) -> N
         axes.plot([0, *work], centres, marker=marker, markersize=2, linewidth=0.9, color=colour)
         if len(rows) <= BANDS:
             axes.fill_between([0, *work], centres - spreads, centres + spreads, color=colour, alpha=0.15, linewidth=0)
-    axes.set(xlabel=WORK.get(key, "after task").capitalize(), ylabel="Accuracy, %")
+    axes.set(xlabel=WORK.get(key, "after task").capitalize(), ylabel=_measure(rows))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     by_number = FuncFormatter(lambda learned, _: f"{learned - 1:.0f}" if learned else "start")  # as --task counts
     axes.xaxis.set_major_formatter(by_number if against == "tasks" else EngFormatter(sep=""))

@@ -1,9 +1,8 @@
 """The papers' own figures, for runs that have a paper's full settings."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from ucl_dist.evaluation.metrics import CASSLE
+from ucl_dist.evaluation.records import Keys, Results
 from ucl_dist.experiments.identity import (
     ENCODING,
     FINGERPRINT,
@@ -13,11 +12,12 @@ from ucl_dist.experiments.identity import (
     benchmark_name,
     differences,
     experiment,
-    method_name,
     scoring_keys,
 )
 from ucl_dist.experiments.loading import load_config
 
+CASSLE = "cassle_linear"
+CASSLE_SETTING = {"epochs": 100}
 SPLITS = ("cifar10_split", "cifar100_split", "tinyimagenet_split")
 # Cheng et al., Tables 1 and 3: accuracy and forgetting on each of SPLITS, means of three runs.
 CHENG = """
@@ -102,11 +102,13 @@ def fini(benchmark: str, method: str, protocol: str) -> Published | None:
     return Published(FINI[objective][CASSLES.index(benchmark)], None, "; ".join(notes))
 
 
-def published_for(identity: Identity, results: dict[str, Any], protocol: str) -> Published | None:
+def published_for(identity: Identity, results: Results, protocol: str, setting: Keys | None = None) -> Published | None:
     """`identity` also holds the scoring."""
     benchmark = benchmark_name(identity)
-    method = method_name(identity)
+    method = identity.method
     images = results["images"]
+    if protocol == CASSLE and setting not in (None, CASSLE_SETTING):
+        return None
     if results["class_list"] or (sum(images["stream"]), images["test"]) != IMAGES.get(benchmark):
         return None
     if benchmark in (*SPLITS, *CASSLES):

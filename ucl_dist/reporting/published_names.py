@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ucl_dist.config.presets import PRESETS, own_keys, preset_layers
 from ucl_dist.config.text import flatten, parse_tree
-from ucl_dist.experiments.identity import CODE, Identity
+from ucl_dist.experiments.identity import Identity
 from ucl_dist.reporting.groups import Group, by_benchmark
 from ucl_dist.reporting.short_names import shorten
 from ucl_dist.runtime.errors import UserError, listing
@@ -90,15 +90,12 @@ def _split(name: str) -> tuple[str, str]:
 
 def _of_method(name: str, identity: Identity) -> str:
     """A strategy that another part's preset brings is in that one's name already."""
-    plugins = {
-        key.rpartition(" ")[2] for key, code in identity.items() if key.startswith(CODE) and "revision" not in code
-    }
+    plugins = {part.name for part in identity.parts if not part.is_released}
     parts = name.split("+")
     built_in = [part for part in parts if part in PRESETS and part not in plugins]
     brought = {other for part in built_in for other in _strategies_in(part) if other != part}
     titles = [own_keys(part).get("title", part) if part in built_in else part for part in parts if part not in brought]
-    has_replay = identity.get("memory.policy", "none") != "none"
-    is_bare = parts[0] in built_in and _strategies_in(parts[0]) and not has_replay
+    is_bare = parts[0] in built_in and _strategies_in(parts[0]) and not identity.has_memory
     return " + ".join(titles) + (" without replay" if is_bare else "")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
-from ucl_dist.experiments.identity import JOINT
+from ucl_dist.evaluation.records import ACCURACY
 from ucl_dist.reporting.groups import Group
 from ucl_dist.runtime.errors import listing
 
@@ -15,7 +15,8 @@ TEST = "by a two-sided paired t-test over seeds at the 5% level"
 
 def contenders(rows: Sequence[Group], key: str) -> list[Group]:
     """Joint training is a bound, and no rival."""
-    found = [row for row in rows if key in BETTER and row.by_seed(key) and not row.identity[JOINT]]
+    found = [row for row in rows if key in BETTER and row.by_seed(key) and not row.identity.is_joint]
+    found = [row for row in found if row.measure == ACCURACY]
     return found if len(found) > 1 else []
 
 
@@ -37,7 +38,7 @@ def remarks(rows: Sequence[Group], keys: Sequence[str]) -> list[str]:
     """Say what bold means, and which rows it leaves out."""
     tops = {key: top[0] for key in keys if (top := best(rows, key))}
     untested = any(len(_gaps(row, top, key)) < 2 for key, top in tops.items() for row in contenders(rows, key))
-    bound = tops and any(row.scores and row.identity[JOINT] for row in rows)
+    bound = tops and any(row.scores and row.identity.is_joint for row in rows)
     return [
         *([RULE] if tops else []),
         *(["A row that shares fewer than two seeds with the best is not tested."] if untested else []),

@@ -2,35 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import cache
 from typing import Any
 
-from ucl_dist.config.presets import PRESETS, kind, own_keys, preset_layers
 from ucl_dist.config.schema import DEFAULTS
-from ucl_dist.config.text import flatten
-from ucl_dist.config.usage import ANYTHING, PREDICTOR, unused_keys
+from ucl_dist.config.usage import ANYTHING, unused_keys
+from ucl_dist.experiments import lineage
 from ucl_dist.experiments.identity import (
     CODE,
     FINGERPRINT,
-    JOINT,
-    PAPER,
+    LINEAGE,
     PATCHES,
     SCORER,
+    SUBSETS,
     Identity,
     benchmark_name,
     differences,
-    experiment,
-    method_name,
-    scoring_keys,
     superseded,
 )
-from ucl_dist.experiments.loading import resolve
-from ucl_dist.experiments.migrations import SUBSETS
 from ucl_dist.experiments.registry import TITLES, built_in_registry
-from ucl_dist.models import resnet
 from ucl_dist.reporting.groups import Group
-from ucl_dist.runtime.errors import UserError
 
 # Groups stand side by side only if they agree on these: the data, the scoring, and the encoder's start.
 SETTING = (
@@ -40,7 +30,6 @@ SETTING = (
 # Rows name these wherever they differ, also if each is its method's preset.
 SIZE = ("model.stem", "model.width", "model.blocks", "stream.epochs", "stream.batch", "train.precision")
 NO_DEPARTURE = ("objective.name", "train.precision", "data.dataset", "stream.order")
-SIZES = [None, *(name for name in PRESETS if kind(name) == "sizes")]
 
 
 def name_all(groups: list[Group]) -> None:
@@ -54,18 +43,17 @@ def name_all(groups: list[Group]) -> None:
 
 
 def _name_rows(rows: list[Group]) -> None:
-    """They are compared with the presets at whichever size is nearest to them."""
-    by_size = {size: [_departures(row, size) for row in rows] for size in SIZES}
-    size = min(by_size, key=lambda size: sum(map(len, by_size[size])))
-    departures = by_size[size]
+    departures = [_departures(row) for row in rows]
+    sizes = {row.launch["size"] for row in rows}
+    size = sizes.pop() if len(sizes) == 1 else None
     anyones = {key for row, own in zip(rows, departures, strict=True) for key in own if not _was_tuned(row, key)}
-    differing = {key for key in _differing(rows) if key in anyones or key in SIZE}
+    differing = {key for key in _differing(rows) if key in anyones or key in SIZE or len(sizes) > 1}
     shared = sorted(key for key in set.intersection(*departures) if key.startswith(SETTING))
     rewritten = _with_several_sources(rows)
     keys = {}
     for row, own in zip(rows, departures, strict=True):
         row.setting = ", ".join([*([f"size {size}"] if size else []), *(_word(row, key) for key in shared)])
-        row.method = "+".join(name for name in method_name(row.identity).split("+") if name not in row.idle)
+        row.method = "+".join(name for name in row.identity.method.split("+") if name not in row.idle)
         row.unused = _unused(row.identity)
         named = {key for key in (own | differing) - row.unused if not _was_tuned(row, key)}
         named |= {key for key, code in _unreleased(row).items() if key in rewritten or code.startswith("edited")}
@@ -92,12 +80,10 @@ def _was_tuned(row: Group, key: str) -> bool:
 def _unused(identity: Identity) -> set[str]:
     """Return the keys that a run has no use for, such as the capacity of a memory that it lacks."""
     reads: set[str] = set()
-    for key, code in identity.items():
-        if key.startswith(CODE) and key != PATCHES:
-            word, _, name = key.removeprefix(CODE).rpartition(" ")
-            part = built_in_registry().part(TITLES[word], name) if code.startswith("revision") else None
-            reads.update(ANYTHING if part is None or part.reads is None else part.reads)
-    unused = set(unused_keys({**DEFAULTS, **identity}, reads, identity[JOINT]))
+    for one in identity.parts:
+        part = built_in_registry().part(TITLES[one.kind], one.name) if one.is_released else None
+        reads.update(ANYTHING if part is None or part.reads is None else part.reads)
+    unused = set(unused_keys({**DEFAULTS, **identity}, reads, identity.is_joint))
     return unused | ({"memory.momentum", "memory.views"} if identity["memory.policy"] == "none" else set())
 
 
@@ -123,69 +109,18 @@ def _differing(family: list[Group]) -> set[str]:
     return {key for other in family for key in differences(family[0].identity, other.identity)}
 
 
-def _departures(row: Group, size: str | None) -> set[str]:
-    """The config keys in which it is not its benchmark's and its method's presets at that size."""
+def _departures(row: Group) -> set[str]:
+    """Return the keys that the user set for it, and that it has a use for. A branch's lineage counts as one."""
     identity = row.identity
-    methods = [name for name in method_name(identity).split("+") if name in PRESETS]
-    paper = identity.get(PAPER)
-    if paper:  # on another dataset, it departs from the paper's first benchmark
-        benchmark = next(name for name in (benchmark_name(identity), f"cifar100_{paper}") if name in PRESETS)
-    else:
-        benchmark = _benchmark_preset(identity["data.dataset"], identity["stream.mode"])
-    keys = () if paper else (f"stream.mode={identity['stream.mode']}",)
-    # A strategy may bring an objective's preset of its own, and another strategy.
-    choices = [methods, methods[1:], methods[:2], methods[1:2]] if any(map(_brings_more, methods[1:])) else [methods]
-    found = []
-    for chosen in choices:
-        presets = (benchmark, *chosen, *([size] if size else []))
-        # A method suits itself to a size that the user sets, and not to one that a size preset leaves.
-        plain = _changed(identity, presets, keys)
-        sized = _changed(identity, presets, (*keys, f"data.size={identity['data.size']}"))
-        found += [plain, sized | (plain & {"data.size"})]
-    skipped = [*NO_DEPARTURE, SCORER]
-    if _unreleased(row):  # a plug-in's objective may have no use for the layers that the benchmark's has
-        skipped += [key for key in PREDICTOR if identity.get(key) is None]
-    skipped += ["memory."] if identity["memory.policy"] == "none" else []
-    if identity["model.backbone"] != DEFAULTS["model.backbone"]:  # which has no use for the ResNet's keys
-        skipped += [key for key in resnet.KEYS if identity[key] == DEFAULTS[key]]
-    skipped += ["views.mean", "views.std"] if row.baseline == "pretrained" else []
-
-    def counts(key: str) -> bool:
-        is_key = "." in key and " " not in key and identity.get(key, "on") != "on"
-        return is_key and not key.startswith(tuple(skipped))
-
-    return min((set(filter(counts, own)) for own in found), key=len)
-
-
-def _brings_more(preset: str) -> bool:
-    return bool(own_keys(preset).keys() & {"goes_with", "include"})
-
-
-@cache
-def _benchmark_preset(dataset: str, mode: str) -> str:
-    layers = {name: preset_layers(name)[-1].keys for name in PRESETS if kind(name) == "benchmarks"}
-    own = {name: keys for name, keys in layers.items() if keys.get("data", {}).get("dataset") == dataset}
-    own = {name: keys for name, keys in own.items() if name.endswith(("_seq", "_split", "quickstart"))}
-    if not own:
-        return _benchmark_preset(DEFAULTS["data.dataset"], mode)
-    return min(own, key=lambda name: own[name]["stream"]["mode"] != mode)
-
-
-def _changed(identity: Identity, presets: tuple[str, ...], overrides: tuple[str, ...]) -> set[str]:
-    """A run may keep a preset's key that the presets alone have no use for, as one with a plug-in does."""
-    used, written = _preset(presets, overrides)
-    return {key for key, (_, value) in differences(used, identity).items() if written.get(key, ...) != value}
-
-
-@cache
-def _preset(presets: tuple[str, ...], overrides: tuple[str, ...]) -> tuple[Identity, Identity]:
-    """Return the presets' identity, and their keys as written. Presets that need the user's keys are left out."""
-    for count in range(len(presets), 0, -1):
-        with suppress(UserError):
-            resolved = resolve(presets[:count], overrides)
-            written = flatten(resolved.written.model_dump(mode="json"))
-            return {**experiment(resolved.config), **scoring_keys(resolved.config)}, written
-    return {}, {}
+    skipped = [*NO_DEPARTURE, SCORER, *(["memory."] if not identity.has_memory else [])]
+    later = [
+        key
+        for key in identity
+        if key.startswith("eval.") and identity[key] != row.first_scoring.get(key, identity[key])
+    ]
+    keys = {key for key in (*row.launch["changes"], *later) if "." in key and " " not in key}
+    own = {key for key in keys if identity.get(key, "on") != "on" and not key.startswith(tuple(skipped))}
+    return own | ({LINEAGE} if identity.lineage else set())
 
 
 def _in_brackets(group: Group, keys: list[str]) -> str:
@@ -196,6 +131,8 @@ def _word(group: Group, key: str) -> str:
     value: Any = group.identity.get(key)
     if key == "data.class_order" and value == "per_seed":
         return "a class order for each seed"
+    if key == LINEAGE:
+        return lineage.in_words(group.identity)
     if key == SUBSETS:
         return f"subsets {value or 'drawn by class'}"
     if key == FINGERPRINT:

@@ -1,15 +1,28 @@
 """A run's scores on the console. None is shown without its protocol and the starting encoder's score."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
 
 from ucl_dist.evaluation.change import COLLAPSED
-from ucl_dist.evaluation.metrics import CASSLE, LINEAR, PROTOCOLS, forgetting_words, mean, summaries
+from ucl_dist.evaluation.metrics import forgetting_words, mean
+from ucl_dist.evaluation.records import (
+    ACCURACY,
+    KNN,
+    Change,
+    Evaluation,
+    Results,
+    Scores,
+    Summary,
+    TaskReport,
+    row_of,
+    summaries,
+)
 from ucl_dist.runtime.console import console, printable
 
 NEEDS_LABELS = "Accuracy needs labels: name a labelled set in data.labelled."
+LOST = "lost most since the start"
 DRIFT = "Drift is the percentage of an image's nearest neighbours at the start that are so no longer."
 
 
@@ -17,7 +30,7 @@ def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def interval(difference: dict[str, float | None] | None) -> str:
+def interval(difference: Change | None) -> str:
     if difference is None:
         return "-"
     bounds = "" if difference["low"] is None else f" [{difference['low']:+.2f}, {difference['high']:+.2f}]"
@@ -25,68 +38,63 @@ def interval(difference: dict[str, float | None] | None) -> str:
 
 
 def short_words(protocol: str, k: object) -> str:
-    return f"{protocol} kNN (k={k})" if protocol in PROTOCOLS else f"{protocol} probe"
+    return f"{protocol} kNN (k={k})" if protocol in KNN else f"{protocol} probe"
 
 
-def protocol_words(protocol: str, summary: dict[str, Any], split: str) -> str:
-    """What follows the protocol's name."""
-    over = summary.get("mean_over", "images")  # an earlier `eval --on` has one task
-    if protocol == LINEAR:
-        return f"probe on the {split} images, logistic regression with C=1, mean over {over}"
-    if protocol == CASSLE:
-        how = f"{summary['epochs']} epochs of SGD at {summary['lr']:g} on augmented images"
-        return f"probe on the {split} images, {how}, mean over {over}"
-    return f"kNN on the {split} images, k={summary['k']}, temperature={summary['temperature']}, mean over {over}"
+def protocol_words(protocol: str, summary: Summary, split: str) -> str:
+    """Return the words that follow a protocol's name."""
+    if protocol in KNN:
+        how = f"k={summary['k']}, temperature={summary['temperature']}"
+        return f"kNN on the {split} images, {how}, mean over {summary['mean_over']}"
+    words = summary["words"]
+    words = words[0].lower() + words[1:] if words[1:2].islower() else words
+    return f"on the {split} images, {words}, mean over {summary['mean_over']}"
 
 
-def protocol_lines(results: dict[str, Any]) -> str:
-    """Of kNN, and of each probe."""
-    defined = {name: summary for name, summary in summaries(results).items() if summary}
-    knn = results["headline"] if results["headline"] in PROTOCOLS else next(iter(defined))
-    probes = [
-        f"{name} {protocol_words(name, defined[name], results['split'])}"
-        for name in (LINEAR, CASSLE)
-        if name in defined
-    ]
-    return "; ".join([protocol_words(knn, defined[knn], results["split"]), *probes])
+def protocol_lines(results: Scores) -> str:
+    """Describe kNN once, and each further protocol."""
+    defined = summaries(results)
+    knn = results["headline"] if results["headline"] in KNN else next(iter(defined))
+    further = [f"{name} {protocol_words(name, defined[name], results['split'])}" for name in defined if name not in KNN]
+    return "; ".join([protocol_words(knn, defined[knn], results["split"]), *further])
 
 
-def one_line(results: dict[str, Any]) -> str:
+def one_line(results: Results) -> str:
     alarm = f"{results['alarm'].upper()}: " if results["alarm"] else ""
     name = results["headline"]
     if name is None:
         return f"{alarm}{_without_labels(results['tasks'][-1])}; no labels"
     scores = summaries(results)[name]
-    protocol = f"{name} kNN, k={scores['k']}" if name in PROTOCOLS else f"{name} probe"
+    protocol = f"{name} kNN, k={scores['k']}" if name in KNN else f"{name} probe"
     images = f"{results['images']['bank']:,} in the bank, {results['images']['test']:,} scored"
     start = f"{results['baseline']} {percent(scores['untrained'])}"
     return f"{alarm}{percent(scores['accuracy'])} ({start}; {protocol}, {results['split']}; {images})"
 
 
-def _without_labels(evaluation: dict[str, Any]) -> str:
+def _without_labels(evaluation: Evaluation | TaskReport) -> str:
     return f"effective rank {evaluation['effective_rank']:.1f}, drift {percent(evaluation['drift'])}"
 
 
 def evaluation_line(
-    evaluation: dict[str, Any], start: dict[str, Any], protocol: str | None, k: object, baseline: str, task: str = ""
+    evaluation: Evaluation, start: Evaluation, protocol: str | None, k: object, baseline: str, task: str = ""
 ) -> str:
     when = baseline.title() if evaluation is start else f"After task {task}" if task else f"Step {evaluation['step']}"
     if protocol is None:
         return f"{when}: {_without_labels(evaluation)}"
-    before = "" if evaluation is start else f", {baseline} {percent(mean(start[protocol]))}"
-    return f"{when}: {short_words(protocol, k)} {percent(mean(evaluation[protocol]))}{before}"
+    before = "" if evaluation is start else f", {baseline} {percent(mean(row_of(start, protocol) or []))}"
+    return f"{when}: {short_words(protocol, k)} {percent(mean(row_of(evaluation, protocol) or []))}{before}"
 
 
-def lost_words(task: dict[str, Any]) -> str:
+def lost_words(task: TaskReport) -> str:
     return ", ".join(f"{name} {points:+.1f}" for name, points in (task["lost_most"] or {}).items()) or "-"
 
 
-def task_lines(task: dict[str, Any]) -> str:
+def task_lines(task: TaskReport) -> str:
     changes = f"{interval(task['from_start'])} from the start, {interval(task['from_last'])} from the last task"
     return f"  {changes} (95%)" + (f"; lost most: {lost_words(task)}" if task["lost_most"] else "")
 
 
-def alarm_line(task: dict[str, Any]) -> str:
+def alarm_line(task: TaskReport) -> str:
     if task["alarm"] == COLLAPSED:
         what = f"has collapsed: the effective rank of its features is {task['effective_rank']:.2f}"
     else:
@@ -94,67 +102,73 @@ def alarm_line(task: dict[str, Any]) -> str:
     return f"After task {task['name']}, the encoder {what}. Lower optimizer.lr or optimizer.weight_decay."
 
 
-def task_table(results: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows."""
+def task_table(results: Results) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows."""
     tasks = results["tasks"]
+    columns = {"after task": [task["name"] for task in tasks]}
     if results["headline"] is None:
-        rows = [[task["name"], f"{task['effective_rank']:.1f}", percent(task["drift"])] for task in tasks]
-        return ["after task", "effective rank", "drift"], rows
-    return ["after task", "accuracy", "from the start, 95%", "from the last task", "lost most since the start"], [
-        [
-            one["name"],
-            percent(one["accuracy"]),
-            interval(one["from_start"]),
-            interval(one["from_last"]),
-            lost_words(one),
-        ]
-        for one in tasks
-    ]
+        columns["effective rank"] = [f"{task['effective_rank']:.1f}" for task in tasks]
+        columns["drift"] = [percent(task["drift"]) for task in tasks]
+    else:
+        columns["accuracy"] = [percent(task["accuracy"]) for task in tasks]
+        columns["from the start, 95%"] = [interval(task["from_start"]) for task in tasks]
+        columns["from the last task"] = [interval(task["from_last"]) for task in tasks]
+    if results["verdicts"]:
+        verdicts = [*results["verdicts"], *[None] * len(tasks)][: len(tasks)]
+        columns["update"] = ["-" if not one else one["chosen"] if one["accepted"] else "rejected" for one in verdicts]
+    if results["headline"]:
+        columns[LOST] = [lost_words(task) for task in tasks]
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
 
 
-def remarks(results: dict[str, Any]) -> list[str]:
+def remarks(results: Results) -> list[str]:
     """What a reader of these scores must know."""
-    lines = [alarm_line(results["tasks"][-1])] if results.get("alarm") else []
+    lines = [alarm_line(results["tasks"][-1])] if results["alarm"] else []
     scores = summaries(results)[results["headline"]] if results["headline"] else {}
     undefined = scores.get("undefined", {})
     if "forgetting" in undefined:
         lines.append(f"Forgetting is undefined: {undefined['forgetting']}.")
     elif scores.get("forgetting") is not None:
         lines.append(f"Forgetting is {forgetting_words(scores)}.")
-    linear = results.get(LINEAR) or {}
+    linear = results["linear"] or {}
     if linear.get("seen_average_accuracy") is not None:
         lines.append(
             f"On the classes so far, the linear probe's mean over the stream is {linear['seen_average_accuracy']:.2f}, "
             f"and the {results['baseline']} encoder's {linear['untrained_seen_average_accuracy']:.2f}."
         )
-    frozen = (results["knn"]["seen_classes"] or {}).get("untrained_forgetting")
-    if frozen is not None and results["knn"]["seen_classes"]["forgetting"] is not None:
+    seen = results["knn"]["seen_classes"] or {}
+    frozen = seen.get("untrained_forgetting")
+    if frozen is not None and seen["forgetting"] is not None:
         lines.append(
             f"As classes are added, the {results['baseline']} encoder's seen_classes forgetting is {frozen:.2f}."
         )
     if results["images"].get("left_out"):
         lines.append(f"{results['images']['left_out']:,} copies of training images were left out of the scored ones.")
-    return lines + [f"The strategy {name} never acted." for name in results.get("idle", [])]
+    return lines + [f"The strategy {name} never acted." for name in results["idle"]]
 
 
-def show_results(results: dict[str, Any]) -> None:
-    if results.get("task_classes", "") is None:
+def show_results(results: Results) -> None:
+    if results["task_classes"] is None:
         header, rows = task_table(results)
-        by_task = Table(*header[:4], box=box.SIMPLE_HEAD)  # which fit a terminal
+        shown = [place for place, title in enumerate(header) if title != LOST]  # which fit a terminal
+        by_task = Table(*(header[place] for place in shown), box=box.SIMPLE_HEAD)
         for row in rows[-20:]:
-            by_task.add_row(*map(printable, row[:4]))
+            by_task.add_row(*(printable(row[place]) for place in shown))
         console.print(by_task)
     if results["headline"] is None:
         console.print(printable("\n".join([DRIFT, NEEDS_LABELS, *remarks(results)])))
-        return
+    else:
+        show_scores(results, remarks(results))
+
+
+def show_scores(scores: Scores, notes: Sequence[str] = ()) -> None:
+    defined = summaries(scores)
+    are_accuracies = all(summary.get("measure", ACCURACY) == ACCURACY for summary in defined.values())
     table = Table("protocol", box=box.SIMPLE_HEAD)
-    for title in ("accuracy", "forgetting", results["baseline"]):
+    for title in (ACCURACY if are_accuracies else "score", "forgetting", scores["baseline"]):
         table.add_column(title, justify="right")
-    for name, scores in {**results["knn"], LINEAR: results.get(LINEAR)}.items():
-        if scores is not None:
-            figures = [percent(scores[key]) for key in ("accuracy", "forgetting", "untrained")]
-            table.add_row(name, *figures, style="bold" if name == results["headline"] else None)
-    for name, probe in results.get("probes", {}).items():
-        table.add_row(name, percent(probe["accuracy"]), "-", percent(probe["untrained"]))
+    for name, one in defined.items():
+        figures = map(percent, (one["accuracy"], one["forgetting"], one["untrained"]))
+        table.add_row(name, *figures, style="bold" if name == scores["headline"] else None)
     console.print(table)
-    console.print(printable("\n".join([f"In percent. {protocol_lines(results)}.", *remarks(results)])))
+    console.print(printable("\n".join([f"In percent. {protocol_lines(scores)}.", *notes])))

@@ -42,7 +42,9 @@ def show_table(groups: Sequence[Group], options: Options) -> None:
         shared = ", ".join(f"{title_of(key, rows)} {columns.pop(key)[0].text}" for key in constant)
         console.print(Text.assemble((printable(rows[0].benchmark), "bold"), shared and f": {shared}"))
         names = ["method", *(printable(row.with_alarms(row.label)) for row in rows)]
-        console.print(_aligned(names, [[Cell(title_of(key, rows)), *cells] for key, cells in columns.items()]))
+        console.print(
+            _aligned(names, [[Cell(printable(title_of(key, rows))), *cells] for key, cells in columns.items()])
+        )
     console.print(printable("\n".join(notes_on(groups, options, for_paper=False)).replace("; ", ";\n  ")))
 
 
@@ -122,7 +124,7 @@ def latex(groups: Sequence[Group], options: Options) -> str:
         return rf"\textbf{{{body}}}" if cell.is_bold else body
 
     def stacked(title: str) -> str:
-        lines = title.capitalize().rsplit(" ", 1)
+        lines = text(title[:1].upper() + title[1:]).rsplit(" ", 1)
         return lines[0] if len(lines) == 1 else r"\begin{tabular}[b]{@{}r@{}}" + r"\\".join(lines) + r"\end{tabular}"
 
     def line(cells: list[str]) -> str:

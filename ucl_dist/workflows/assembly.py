@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -25,13 +24,16 @@ from ucl_dist.engine.graphs.library import Graphs
 from ucl_dist.engine.learner import Learner, from_plugins
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.engine.trainer import Trainer
-from ucl_dist.evaluation.scorer import has_task_networks
+from ucl_dist.evaluation.features import has_task_networks
+from ucl_dist.evaluation.records import Keys
 from ucl_dist.experiments import migrations
-from ucl_dist.experiments.identity import Identity, identify, scoring_of
+from ucl_dist.experiments.history import Fork, identity_of
+from ucl_dist.experiments.identity import LINEAGE, Identity, scoring_of
 from ucl_dist.experiments.initial_weights import note_departures
 from ucl_dist.experiments.lookup import check_data
+from ucl_dist.experiments.record import Record, with_subsets
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.runs import Run, first_record
 from ucl_dist.models.description import Description, white_of
 from ucl_dist.runtime.console import silently, watchdog
 from ucl_dist.runtime.errors import UserError
@@ -44,10 +46,12 @@ log = logging.getLogger(__name__)
 class Assembly:
     """The data comes first and alone, since it names the run, and a finished run needs no model."""
 
-    def __init__(self, config: Config, ranks: Ranks, data_checked: bool = False, goes_on: bool = False) -> None:
+    def __init__(
+        self, config: Config, ranks: Ranks, data_checked: bool = False, fork: Fork | None = None, goes_on: bool = False
+    ) -> None:
         """With `data_checked`, the shards have just been compared with the dataset, and stand for it.
 
-        A run that `goes_on` has other data than its folder says.
+        A run that `goes_on` from a `fork` of its own has other data than its folder says. A branch's fork is in its config.
         """
         self.config = config
         self.ranks = ranks
@@ -55,34 +59,50 @@ class Assembly:
         self.inherited: np.ndarray | None = None
         self.drawing: SubsetSampler = by_class
         self.pauses: list[int] = []
-        self.has_checkpoint = goes_on
+        self.fork = fork or Fork.of(config)
+        self.first_serial = 0
+        self.has_checkpoint = self.fork is not None
+        self._goes_on = goes_on
+        self._record: Record | None = None
         self._memory = -ranks.all_max([-memory_bytes(ranks.device)])[0]  # of the smallest device
         check = (lambda _: None) if goes_on else partial(check_data, config)
         self.prepared = ranks.on_main(lambda: prepare(config.data, data_checked, self._check_before_reading, check))
 
-    def adopt(self, run: Run) -> dict[str, Any]:
-        """Before `samples`, `stream` and `trainer` are used. Returns the run's record, if it has one yet."""
+    def adopt(self, run: Run) -> Record:
+        """Call this before `samples`, `stream` and `trainer` are used. Return the run's record, or its first one."""
         ranks = self.ranks
-        record = ranks.on_main(lambda: run.record() if run.exists else {})
+        fork = self.fork
+        stored = ranks.on_main(lambda: run.record() if run.exists else None)
+        record = stored or first_record(self.config, self.identity, self.scoring)
+        self._record = record = fork.inherit(record) if fork and not stored else record
+        record["scoring"] = with_subsets(record["scoring"], record)
         self.drawing = migrations.drawing(record)
-        self.pauses = record.get("pauses", [])
-        self.has_checkpoint = ranks.on_main(lambda: any(run.path.glob("checkpoints/*.safetensors")))
-        self.inherited = ranks.on_main(lambda: inherited_hashes(run, self.config))
+        self.pauses = record["pauses"]
+        self.first_serial = record["origin"]["serial"] if record["origin"] else 0
+        self.has_checkpoint = bool(fork) or ranks.on_main(lambda: run.checkpoints.next_serial > 0)
+        self.inherited = ranks.on_main(lambda: inherited_hashes(fork.run if fork else run, self.config))
         start = self.config.model.weights
-        if start and not record:
+        if start and not stored and not fork:
             registry = Registry(self.config.plugins)
             own = Description.of(self.config, white_of(self.prepared.manifest), from_plugins(self.config, registry))
             ranks.on_main(lambda: note_departures(start, own, registry))
         return record
 
+    @property
+    def scoring(self) -> Keys:
+        return with_subsets(self._scoring, self._record) if self._record else self._scoring
+
     @cached_property
-    def scoring(self) -> Identity:
+    def _scoring(self) -> Keys:
         return scoring_of(self.config, self.prepared.manifest, self.prepared.loader)
 
     @property
     def identity(self) -> Identity:
-        """Not cached: a stored run may go on in another precision than the ranks first took."""
-        return identify(self.config, self.prepared.manifest, self.prepared.loader, self.ranks.precision)
+        """This is not cached, since a stored run may go on in another precision than the ranks first took."""
+        data = self.prepared.manifest, self.prepared.loader
+        identity = identity_of(self.config, *data, self.ranks.precision, self.fork if self._goes_on else None)
+        lineage = self._record["identity"].lineage if self._record and not self.fork else []
+        return Identity({**identity, LINEAGE: lineage}) if lineage else identity
 
     @cached_property
     def samples(self) -> Samples:
@@ -90,11 +110,12 @@ class Assembly:
 
     @cached_property
     def stream(self) -> Stream:
-        return Stream(self.config, self.samples.train, self.pauses)
+        return Stream(self.config, self.samples.train, self.pauses, bool(self.samples.classes))
 
     @property
     def is_as_if_unbroken(self) -> bool:
-        return self.stream.batch_sizes() == Stream(self.config, self.samples.train).batch_sizes()
+        unbroken = Stream(self.config, self.samples.train, (), bool(self.samples.classes))
+        return self.stream.batch_sizes() == unbroken.batch_sizes()
 
     @contextmanager
     def encoding(

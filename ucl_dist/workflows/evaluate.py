@@ -1,34 +1,36 @@
-"""`ucl-dist eval`: saved encoders beside the untrained one, with other settings, probes or data."""
+"""`ucl-dist eval`: a run's saved encoder, or any backbone, under other settings, protocols or data."""
 
 import logging
+import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from ucl_dist.config import Config
+from ucl_dist.config.presets import kind
 from ucl_dist.config.schema import OPERATIONAL
 from ucl_dist.config.text import flatten
 from ucl_dist.engine import checkpoints
 from ucl_dist.engine.cpu import keep_freed_memory
-from ucl_dist.evaluation import cassle_probe
-from ucl_dist.evaluation.metrics import CASSLE, CASSLE_EPOCHS, LINEAR, PROBES, PROTOCOLS, headline, mean, summaries
-from ucl_dist.evaluation.results import settings_of
-from ucl_dist.evaluation.scorer import has_task_networks, score
-from ucl_dist.experiments.identity import SCORER, scoring_of
+from ucl_dist.engine.learner import Learner
+from ucl_dist.evaluation.records import EncoderScores, Measured, Summary, summaries
+from ucl_dist.evaluation.scorer import Subject
+from ucl_dist.evaluation.summaries import of_one_encoder
+from ucl_dist.experiments import migrations
+from ucl_dist.experiments.identity import SCORER, identity_hash, scoring_of
+from ucl_dist.experiments.loading import accept, resolve
+from ucl_dist.experiments.record import with_subsets
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.experiments.runs import EVALUATION_FORMAT, START, Results, Run, find_runs, target_of
-from ucl_dist.objectives.objective import Objective
-from ucl_dist.reporting.summary import show_results
+from ucl_dist.experiments.runs import ACCEPTED, EVALUATION_FORMAT, RUNS, START, Run, find_runs, target_of
+from ucl_dist.reporting.summary import show_scores
 from ucl_dist.runtime.console import console
-from ucl_dist.runtime.errors import UserError
-from ucl_dist.runtime.storage import digest, file_digest, read_json, write_json
-from ucl_dist.workflows.baseline import baseline
-from ucl_dist.workflows.encoder import load_from_run
-from ucl_dist.workflows.scoring import images_of
-from ucl_dist.workflows.stored_run import Opened, note_revisions, opened, stored_config
+from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.runtime.storage import write_json
+from ucl_dist.workflows.scoring import Scoring
+from ucl_dist.workflows.stored_run import Opened, keys_to_score_on, note_revisions, opened, stored_config
 
 log = logging.getLogger(__name__)
 
@@ -41,27 +43,39 @@ class Request:
     on: str | None = None
     overrides: Sequence[str] = ()
     plugins: Sequence[Path] = ()
-    linear: bool = False
-    cluster: bool = False
-    cassle: bool = False
-    cassle_lr: float | None = None
-    cassle_epochs: int | None = None
+    protocols: Sequence[str] = ()  # to measure beside those of the config
 
     def config(self, run: Run) -> Config:
-        linear = ["eval.linear=true"] if self.linear else []
-        return stored_config(run, self.on, [*self.overrides, *linear], self.plugins)
+        """A protocol of the run's own plug-ins is measured only if its plug-in is named."""
+        config = stored_config(run, self.on, self.overrides, self.plugins)
+        own = run.stored_stack().tree["eval"]
+        registry = Registry(self.plugins)
+        absent = [
+            name
+            for name in (*own.get("protocols", ()), *own.get("options", ()))
+            if not registry.part("PROTOCOLS", name)
+        ]
+        if absent:
+            log.info("Left out the protocol %s. To measure it, name its plug-in: --plugin FILE.", listing(absent))
+        return self.with_protocols(config, absent)
 
-    def recipe(self, config: Config) -> cassle_probe.Recipe | None:
-        lr = self.cassle_lr or Registry(self.plugins).objectives.get(config.objective.name, Objective).probe_rate
-        return cassle_probe.Recipe(lr, self.cassle_epochs or CASSLE_EPOCHS) if self.cassle else None
+    def with_protocols(self, config: Config, absent: Sequence[str] = ()) -> Config:
+        spec = config.eval
+        names = tuple(name for name in dict.fromkeys((*spec.protocols, *self.protocols)) if name not in absent)
+        options = {name: own for name, own in spec.options.items() if name not in absent}
+        spec = spec.model_copy(update={"protocols": names, "options": options})
+        config = config.model_copy(update={"eval": spec, "plugins": tuple(path.absolute() for path in self.plugins)})
+        Registry(config.plugins).protocols(config)  # which refuses a wrong name or option
+        return config
 
 
 def runs_to_score(paths: Sequence[Path], request: Request) -> list[Run]:
-    """Those that are named, and those in the named folders that have the encoder."""
+    """Return the runs that are named, and those in the named folders that have the encoder."""
     runs = find_runs(list(paths))
     if not runs:
         raise UserError(f"{paths[0]} is not a run's folder, and holds none.")
-    waiting = [run for run in runs if request.task in ("last", "best") and not run.finished and run.path not in paths]
+    needs_the_end = request.task in (ACCEPTED, "last", "best")
+    waiting = [run for run in runs if needs_the_end and not run.finished and run.path not in paths]
     for run in waiting:
         log.warning("Left out %s, which has not finished.", run.path)
     if len(waiting) == len(runs):
@@ -70,7 +84,7 @@ def runs_to_score(paths: Sequence[Path], request: Request) -> list[Run]:
 
 
 def rescore_all(paths: Sequence[Path], request: Request) -> None:
-    """The command, in a process of its own. It goes on past a run that is refused."""
+    """Run the command, in a process of its own. It goes on past a run that is refused."""
     keep_freed_memory(True)
     runs = runs_to_score(paths, request)
     if len(runs) == 1:
@@ -88,95 +102,84 @@ def rescore_all(paths: Sequence[Path], request: Request) -> None:
         raise UserError("\n".join(["These runs were not scored:", *refused]))
 
 
-def rescore(run: Run, request: Request) -> Results:
-    """Shows the scores, keeps them in the run's `evaluations` folder, and returns them. None is measured twice."""
+def rescore(run: Run, request: Request) -> EncoderScores:
+    """Score one of a run's encoders beside its starting one, and keep the scores in its `evaluations` folder."""
     on = request.on
     config = request.config(run)
     name = run.encoder_name(request.task)
     note_revisions(run)
-    backbones = [load_from_run(run, which, request.plugins, config).backbone for which in (name, START)]
-    if on:  # of a network with columns, only the newest has a meaning on other data
-        backbones = [nn.Sequential(backbone) for backbone in backbones]
-    if (request.linear or request.cassle) and has_task_networks(backbones[0]):
-        raise UserError("A linear probe needs one network for all classes, and this run has one for each task.")
     with opened(run, config, own_data=on is None) as data:
-        ranks = data.encoding.ranks
-        settings = _settings(config, data)
-        if not config.model.is_pretrained and checkpoints.read(run.encoder(START))[1]["format"] < 3:
-            if on or data.prepared.past:
-                log.warning("This run is of an earlier release, whose untrained encoder lacks BatchNorm statistics.")
-                settings[SCORER] = None
-            else:
-                backbones[1] = baseline(data.placed(backbones[1]).train(), data.encoding, data.samples)
-        recipe = request.recipe(config)
-        about = {"format": EVALUATION_FORMAT, "encoder": name, "on": on and target_of(on), "settings": settings}
-        asked = digest([about, file_digest(run.encoder(name)), request.cluster, recipe and asdict(recipe)])[:8]
-        target = run.path / "evaluations" / f"{config.data.dataset}-{name}-{asked}.json"
-        results = ranks.on_main(lambda: read_json(target, EVALUATION_FORMAT) if target.exists() else None)
-        if results is None:
-            seen = 0 if on or name == START else int(name.removeprefix("task-")) + 1
-            results = {**about, **_measured([*map(data.placed, backbones)], data, request, seen, target)}
-    if ranks.is_main:
-        write_json(target, results)
-        for state in target.parent.glob(f"{target.stem}.*.safetensors"):
-            state.unlink()
-        show_results(results)
-        console.print(f"Wrote {target}")
-    return results
+        scoring = Scoring(data.encoding, data.prepared, data.samples, run.store)
+        start = scoring.saved(run, START) if on else scoring.start_of(run)
+        subject = scoring.saved(run, name)
+        seen = 0 if name == START else 1 if on else int(name.removeprefix("task-")) + 1
+        if on:  # of a network with columns, only the newest has a meaning on other data
+            start, subject = (Subject(partial(_as_one_network, one), one.checksum) for one in (start, subject))
+        before = scoring.score(start, start, 0)
+        scores = _scores(scoring, data, scoring.score(subject, start, seen) if seen else before, before, name, seen, on)
+    if not config.model.is_pretrained and migrations.lacks_statistics(checkpoints.header_of(run.encoder(START))):
+        log.warning("This run is of an earlier release, whose untrained encoder lacks BatchNorm statistics.")
+        scores["settings"][SCORER] = None
+    scores["settings"] = with_subsets(scores["settings"], run.record()) if not on else scores["settings"]
+    return _publish(scores, run.path, data)
 
 
-def _settings(config: Config, data: Opened) -> dict[str, Any]:
-    values = flatten(config.model_dump(mode="json"))
-    settings = {key: value for key, value in values.items() if key.startswith("data.") and key not in OPERATIONAL}
-    return {**settings, **scoring_of(config, data.prepared.manifest, data.prepared.loader)}
-
-
-def _measured(backbones: list[nn.Module], data: Opened, request: Request, seen: int, target: Path) -> Results:
-    """`backbones` are the trained one and the starting one."""
-    config = data.encoding.config
-    samples = data.samples
-    trained, untrained = (score(backbone, data.encoding, samples, seen) for backbone in backbones)
-
-    def summary(protocol: str) -> dict[str, Any] | None:
-        if not trained.get(protocol) or (request.on and protocol == "within_task"):
-            return None
-        scores = {"accuracy": mean(trained[protocol]), "forgetting": None, "untrained": mean(untrained[protocol])}
-        return {**scores, "by_task": trained[protocol], **settings_of(protocol, config, samples)}
-
-    probes = {PROBES[LINEAR]: summary(LINEAR)} if LINEAR in trained else {}
-    ours, starts = (
-        _probes(backbone, data, request, target.with_suffix(f".{number}.safetensors"))
-        for number, backbone in enumerate(backbones)
+def score_backbone(presets: Sequence[str], request: Request) -> EncoderScores:
+    """Score a backbone that belongs to no run. The scores are kept in the `evaluations` folder of the runs' folder."""
+    typed = {word.partition("=")[0] for word in request.overrides}
+    if not presets and not (request.on and typed & {"model.backbone", "model.weights"}):
+        raise UserError("Name a run, or a backbone and a dataset, as in: model.backbone=timm/resnet18 --on cifar100")
+    is_published = any(re.match(r"model\.backbone=.*/", word) for word in request.overrides)
+    own = ["model.pretrained=true"] if is_published and not typed & {"model.weights", "model.pretrained"} else []
+    own += (
+        [f"{key}={value}" for key, value in keys_to_score_on(request.on, request.plugins).items()] if request.on else []
     )
-    for title, accuracy in ours.items():
-        recipe = request.recipe(config) if title == PROBES[CASSLE] else None
-        how = {**settings_of(title, config, samples), **(asdict(recipe) if recipe else {})}
-        probes[title] = {"accuracy": accuracy, "untrained": starts[title], **how}
-    scores = {"knn": {protocol: summary(protocol) for protocol in PROTOCOLS}, "probes": probes}
-    return {
-        "baseline": "pretrained" if config.model.is_pretrained else "untrained",
-        "images": images_of(samples),
-        "split": "validation" if config.data.validation else "test",
-        "headline": headline(config.eval.headline, summaries(scores)),
-        **scores,
-    }
+    benchmark = [] if any(kind(name) in ("benchmarks", "file") for name in presets) else ["folder_seq"]
+    resolved = resolve([*benchmark, *presets], [*own, *request.overrides], plugins=request.plugins)
+    accept([resolved])
+    config = request.with_protocols(resolved.config)
+    home = config.runs_dir or RUNS.absolute()
+    network = Learner(config, Registry(config.plugins), classes=2, tasks=1).encoder
+    with opened(None, config, own_data=False) as data:
+        scoring = Scoring(data.encoding, data.prepared, data.samples, Run(home).store)
+        arguments = config.model.model_dump(mode="json", exclude={"weights"})
+        checksum = checkpoints.checksum({n: x.contiguous() for n, x in network.state_dict().items()}, arguments)
+        subject = Subject(cache(partial(scoring.placed, network)), checksum)
+        measured = scoring.score(subject, subject, 0)
+        name = re.sub(r"[^\w.-]+", "_", f"{config.model.backbone}-{checksum[:8]}")
+        scores = _scores(scoring, data, measured, measured, name, 0, request.on)
+    return _publish(scores, home, data)
 
 
-def _probes(backbone: nn.Module, data: Opened, request: Request, saved: Path) -> dict[str, float]:
-    """Those that only `eval` has."""
-    recipe = request.recipe(data.encoding.config)
-    if not recipe and not request.cluster:
-        return {}
-    from ucl_dist.evaluation.probes import accuracy, clustering
+def _as_one_network(subject: Subject) -> nn.Module:
+    return nn.Sequential(subject.load())
 
-    samples = data.samples
-    labels = samples.labels[samples.test]
-    columns = samples.column_of(samples.test)
-    scores = {}
-    if recipe:
-        predicted = cassle_probe.predict(backbone, data.encoding, samples, recipe, saved)
-        scores[PROBES[CASSLE]] = accuracy(predicted == labels, columns)
-    if request.cluster:
-        test = data.encoding.embed(backbone, samples.test).cpu().numpy()
-        scores.update(data.encoding.ranks.on_main(lambda: clustering(test, labels, columns)))
+
+def _scores(
+    scoring: Scoring, data: Opened, own: Measured, start: Measured, encoder: str, seen: int, on: str | None
+) -> EncoderScores:
+    config = scoring.config
+
+    def summarise(name: str, about: Summary) -> Summary | None:
+        is_repetition = on and name in ("seen_classes", "within_task")  # of `all_classes`, where there is one task
+        return None if is_repetition else of_one_encoder(name, about, own, start, seen)
+
+    keys = scoring_of(config, data.prepared.manifest, data.prepared.loader)
+    scores = scoring.scores(keys, summarise)
+    undefined = [name for name in config.eval.further if name not in summaries(scores)]
+    if undefined:
+        raise UserError(f"{listing(undefined)} needs one network for all classes, and this run has one for each task.")
+    values = flatten(config.model_dump(mode="json"))
+    reading = {key: value for key, value in values.items() if key.startswith("data.") and key not in OPERATIONAL}
+    settings = {**reading, **keys}
+    return {**scores, "format": EVALUATION_FORMAT, "encoder": encoder, "on": on and target_of(on), "settings": settings}
+
+
+def _publish(scores: EncoderScores, folder: Path, data: Opened) -> EncoderScores:
+    asked = identity_hash({**scores["settings"], "on": scores["on"]})
+    target = folder / "evaluations" / f"{scores['settings']['data.dataset']}-{scores['encoder']}-{asked}.json"
+    if data.encoding.ranks.is_main:
+        write_json(target, scores)
+        show_scores(scores)
+        console.print(f"Wrote {target}")
     return scores

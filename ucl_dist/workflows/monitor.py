@@ -8,13 +8,14 @@ from typing import Any
 from ucl_dist.config import Config
 from ucl_dist.evaluation.metrics import headline
 from ucl_dist.evaluation.progress import after_task
-from ucl_dist.evaluation.results import settings_of
+from ucl_dist.evaluation.records import Evaluation, TaskReport
 from ucl_dist.experiments.identity import Identity
 from ucl_dist.reporting.summary import alarm_line, evaluation_line, task_lines
 from ucl_dist.runtime.console import printable, progress
 from ucl_dist.runtime.storage import write_text
 from ucl_dist.workflows.loop import Loop
 from ucl_dist.workflows.trackers import Trackers
+from ucl_dist.workflows.update import describe
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +51,12 @@ class Monitor:
         self._shown = done
         self._trackers.step(line)
 
-    def evaluation(self, evaluation: dict[str, Any]) -> None:
+    def evaluation(self, evaluation: Evaluation) -> None:
         loop = self._loop
         start, *later = loop.position.evaluations
-        protocol = headline(self._config.eval.headline, evaluation)
+        protocol = headline(self._config.eval.headline, [name for name in evaluation if evaluation.get(name)])
         baseline = "pretrained" if self._config.model.is_pretrained else "untrained"
-        k = protocol and settings_of(protocol, self._config, loop.samples).get("k")
+        k = loop.scoring.about(protocol).get("k") if protocol else None
         if evaluation["row"] is None:
             log.info("%s", evaluation_line(evaluation, start, protocol, k, baseline))
         else:
@@ -64,10 +65,12 @@ class Monitor:
             log.info("%s", evaluation_line(evaluation, start, protocol, k, baseline, task["name"]))
             if loop.samples.task_names and protocol:
                 log.info("%s", task_lines(task))
+            for verdict in filter(None, loop.position.verdicts[evaluation["row"] :]):
+                log.info("%s", "\n".join(f"  {line}" for line in describe(verdict)))
             self._sound(task)
-        self._trackers.evaluation(evaluation)
+        self._trackers.evaluation(evaluation, self._config.eval.further)
 
-    def _sound(self, task: dict[str, Any]) -> None:
+    def _sound(self, task: TaskReport) -> None:
         if not self._loop.ranks.is_main:
             return
         path = self._loop.run.alarm

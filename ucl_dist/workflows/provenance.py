@@ -8,9 +8,9 @@ import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import ucl_dist
+from ucl_dist.experiments.record import Start
 from ucl_dist.runtime.sharing import runs_on_gpu
 
 PACKAGE = Path(ucl_dist.__file__).parent
@@ -35,7 +35,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def provenance(device: str, processes: int, loader: str, dataset: str) -> dict[str, Any]:
+def provenance(device: str, processes: int, loader: str, dataset: str) -> Start:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "device": device,

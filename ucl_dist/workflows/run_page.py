@@ -2,8 +2,7 @@
 
 import logging
 
-from ucl_dist.engine.checkpoints import Checkpoints
-from ucl_dist.evaluation.change import Evaluation
+from ucl_dist.evaluation.records import Evaluation
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.runs import Run
 
@@ -28,5 +27,5 @@ def write_page(run: Run, evaluations: list[Evaluation] | None = None) -> None:
 
 
 def _saved_evaluations(run: Run) -> list[Evaluation]:
-    state = Checkpoints(run.path / "checkpoints").newest_state()
+    state = run.checkpoints.newest_state()
     return migrations.position(state, run.record())["evaluations"] if state else []

@@ -25,7 +25,7 @@ from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.encoder_files import exported_hashes, run_of
-from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, JOINT, data_of, superseded
+from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, data_of, superseded
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError, listing, unknown
@@ -56,17 +56,14 @@ def stored_config(
         "train.device": "auto",
         "train.precision": _precision(run),
     }
-    if identity[JOINT]:
+    if identity.is_joint:
         own["stream.order"] = "iid"
     loader = record["starts"][-1]["loader"]
     if on:
-        names = [name for name in registry.datasets if name != DEFAULTS["data.dataset"]]
-        if on not in names and not Path(on).expanduser().exists():
-            raise unknown("dataset or folder", on, names)
         own.update((key, value) for key, value in DEFAULTS.items() if key.startswith("data."))
-        # A user's own images are read as the run's were.
-        own.update({"data.dataset": on} if on in names else {"data.root": on, "data.folders": "classes", **reading})
-        own.update({"data.tasks": 1, **{key: identity[key] for key in ("data.size", "data.max_side")}})
+        own.update(keys_to_score_on(on, plugins))
+        own.update(reading if "data.root" in keys_to_score_on(on, plugins) else {})  # as the run's own images were read
+        own.update({key: identity[key] for key in ("data.size", "data.max_side")})
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
         own["data.loader"] = loader  # the other one might give other pixels
     tree = run.stored_stack(own, overrides, may_change).tree
@@ -79,6 +76,16 @@ def stored_config(
     if data.dataset in registry.datasets:  # a plug-in's is asked for only when it is to be read
         data = registry.with_layout(data)
     return config.model_copy(update={"data": data})
+
+
+def keys_to_score_on(on: str, plugins: Sequence[Path]) -> Tree:
+    """Return the keys that read a named dataset, or a user's labelled images, as one task."""
+    names = [name for name in Registry(plugins).datasets if name != DEFAULTS["data.dataset"]]
+    if on in names:
+        return {"data.dataset": on, "data.tasks": 1}
+    if not Path(on).expanduser().exists():
+        raise unknown("dataset or folder", on, names)
+    return {"data.dataset": DEFAULTS["data.dataset"], "data.root": on, "data.folders": "classes", "data.tasks": 1}
 
 
 def _precision(run: Run) -> str:
@@ -95,9 +102,7 @@ def note_revisions(run: Run) -> None:
 
 
 def needs_plugin(run: Run | None, reason: str) -> UserError:
-    copies = [run.path / copy for copy in run.record()["plugins"]] if run else []
-    where = f"\nThe run keeps a copy, which you may read first: {listing(copies)}" if copies else ""
-    return UserError(f"{reason} Loading a run runs no code, so name it: --plugin FILE.{where}")
+    return run.needs_plugin(reason) if run else UserError(f"{reason} Loading runs no code, so name it: --plugin FILE.")
 
 
 @dataclass(frozen=True)
@@ -114,37 +119,48 @@ class Opened:
 
 
 @contextmanager
-def opened(run: Run, config: Config, own_data: bool) -> Iterator[Opened]:
+def opened(run: Run | None, config: Config, own_data: bool) -> Iterator[Opened]:
+    """Open the run's own data or another dataset. Without a run, it is for the config's starting weights."""
     if config.data._layout is None:
         raise needs_plugin(run, f"The dataset {config.data.dataset} is a plug-in's.")
     ranks = Ranks(config.train)
+    owner = run if own_data else None
 
     def check(manifest: Manifest) -> None:
-        if own_data:
-            _check_training_images(run, config, manifest)
+        if owner:
+            _check_training_images(owner, config, manifest)
 
-    past = run.past(may_grow=False) if own_data else None
+    def hashes() -> np.ndarray | None:
+        if run is None:
+            return _hashes_behind(config)
+        return _stored_inheritance(run) if owner or layout_of(data).official else trained_hashes(run)
+
+    past = owner.past(may_grow=False) if owner else None
     data = past.before(config.data) if past else config.data
     prepared = ranks.on_main(lambda: prepare(data, before_replacing=check))
     check(prepared.manifest)
-    needs_all = not own_data and not layout_of(data).official
-    seen = ranks.on_main(lambda: trained_hashes(run) if needs_all else _stored_inheritance(run))
-    samples = select(prepared.manifest, config, migrations.drawing(run.record() if own_data else {}), seen)
+    samples = select(
+        prepared.manifest, config, migrations.drawing(owner.record() if owner else None), ranks.on_main(hashes)
+    )
     if not samples.classes:
         raise UserError("This needs labels, and there are none. Name a labelled set with data.labelled=, or --on.")
     if samples.left_out:
         log.warning("%s", samples.left_out_in_words())
-    if own_data:
-        _check_scored_images(run, prepared, samples)
+    if owner:
+        _check_scored_images(owner, prepared, samples)
     with closing(Pixels(prepared, ranks.device, config.data.workers or cores_per_rank())) as pixels:
         yield Opened(prepared, samples, Encoding(config, pixels, ranks))
 
 
 def inherited_hashes(run: Run, config: Config) -> np.ndarray | None:
     """Return the hashes of the images that the starting weights were trained on, if a run or an export knows them."""
+    return _stored_inheritance(run) if run.inherited.exists() else _hashes_behind(config)
+
+
+def _hashes_behind(config: Config) -> np.ndarray | None:
     file = config.model.weights
-    if file is None or run.inherited.exists():
-        return _stored_inheritance(run)
+    if file is None:
+        return None
     parent = run_of(file)
     return trained_hashes(parent) if parent else exported_hashes(file, config.model.weights_checksum or "")
 

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from ucl_dist.config import Config
-from ucl_dist.evaluation.metrics import LINEAR, PROTOCOLS, mean
+from ucl_dist.evaluation.metrics import mean
+from ucl_dist.evaluation.records import KNN, Evaluation, row_of
 from ucl_dist.experiments.identity import Identity, run_name
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import need
@@ -38,13 +39,11 @@ class Trackers:
         for tracker in self._trackers:
             tracker.log({name: value for name, value in line.items() if name != "step"}, step=line["step"])
 
-    def evaluation(self, evaluation: dict[str, Any]) -> None:
-        values = {f"knn/{name}": mean(evaluation[name]) for name in PROTOCOLS if evaluation[name]}
-        values.update({LINEAR: mean(evaluation[LINEAR])} if LINEAR in evaluation else {})
-        values.update(
-            (name, evaluation[name]) for name in ("effective_rank", "drift") if evaluation.get(name) is not None
-        )
-        self.step({"step": evaluation["step"], **values})
+    def evaluation(self, evaluation: Evaluation, protocols: list[str]) -> None:
+        names = {**{f"knn/{name}": name for name in KNN}, **{name: name for name in protocols}}
+        values = {title: mean(row_of(evaluation, name) or []) for title, name in names.items()}
+        values |= {"effective_rank": evaluation["effective_rank"], "drift": evaluation.get("drift")}
+        self.step({"step": evaluation["step"], **{name: value for name, value in values.items() if value is not None}})
 
     def close(self) -> None:
         for tracker in self._trackers:

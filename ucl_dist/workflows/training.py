@@ -6,32 +6,33 @@ import platform
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 
 from ucl_dist.config import Config
+from ucl_dist.data.shards.learned import hold, settle
 from ucl_dist.data.shards.memory_pixels import write_memory_pixels
 from ucl_dist.data.shards.reading import Reader
-from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.engine.cpu import keep_freed_memory
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.experiments import migrations
+from ucl_dist.evaluation.records import Results, Training
+from ucl_dist.experiments import lineage
 from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.experiments.lookup import Found, check_data, check_keys, find
-from ucl_dist.experiments.runs import FORMAT, Results, Run
-from ucl_dist.models.description import white_of
+from ucl_dist.experiments.record import FORMAT, Record, Start, with_subsets
+from ucl_dist.experiments.runs import Run
 from ucl_dist.reporting.summary import show_results
 from ucl_dist.runtime.signals import Signals
 from ucl_dist.runtime.storage import replacing
-from ucl_dist.workflows import scoring as scores
 from ucl_dist.workflows.assembly import Assembly
 from ucl_dist.workflows.failures import failure_noted
 from ucl_dist.workflows.loop import Loop, handle_missing_checkpoints
 from ucl_dist.workflows.monitor import Monitor
 from ucl_dist.workflows.provenance import provenance
 from ucl_dist.workflows.run_page import write_page
+from ucl_dist.workflows.scoring import Scoring
 from ucl_dist.workflows.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ def train(
         assembly.ranks = ranks = Ranks(config.train.model_copy(update={"precision": found.precision}))
 
     run = found.run
+    if assembly.fork and not run.exists:
+        ranks.on_main(lambda: bool(assembly.fork and assembly.fork.state()))  # so that a refusal leaves no folder
     ranks.on_main(lambda: on_found(run))
     with ExitStack() as stack:
 
@@ -79,14 +82,17 @@ def train(
                 work.score_anew()
             elif not work.train(signals, own_process):
                 return run
+            ranks.on_main(lambda: settle(assembly.prepared, run.path))
     if ranks.is_main:
         show(run)
     return run
 
 
 def show(run: Run) -> None:
-    """A finished run's scores, and its page, which is written if it is missing."""
+    """Show a finished run's scores, and name its page, which is written if it is missing."""
     show_results(run.results())
+    if run.identity().lineage:
+        log.info("This is a branch: it trained %s.", lineage.in_words(run.identity()))
     if run.page.exists():
         log.info("Report: %s", run.page)
     else:
@@ -100,9 +106,9 @@ def _find(assembly: Assembly) -> Found:
 
 
 def is_done(run: Run, assembly: Assembly) -> bool:
-    if not run.finished or differences(run.results()["scoring"], migrations.marked(assembly.scoring, run.record())):
+    if not run.finished or differences(run.results()["scoring"], with_subsets(assembly.scoring, run.record())):
         return False
-    return not (migrations.is_incomplete(run.record()) and os.access(run.path, os.W_OK))
+    return not (run.identity().tasks is None and os.access(run.path, os.W_OK))
 
 
 @dataclass(frozen=True)
@@ -111,16 +117,15 @@ class Work:
 
     assembly: Assembly
     run: Run
+    record: Record
     identity: Identity
-    scoring: Identity
 
     @classmethod
     def of(cls, assembly: Assembly, run: Run) -> "Work":
-        record = assembly.adopt(run)
-        return cls(assembly, run, assembly.identity, migrations.marked(assembly.scoring, record))
+        return cls(assembly, run, assembly.adopt(run), assembly.identity)
 
     def train(self, signals: Signals | None, own_process: bool) -> bool:
-        """Returns whether the run has come to its end."""
+        """Return whether the run has come to its end."""
         assembly = self.assembly
         run = self.run
         with assembly.trainer() as trainer:
@@ -142,38 +147,33 @@ class Work:
 
             with failure_noted(run, trainer, page_so_far):
                 monitor = Monitor(assembly.config, assembly.stream.iterations)
-                listeners = monitor.step, monitor.evaluation
-                gone = assembly.prepared.past_parts
-                white = white_of(assembly.prepared.manifest)
-                parts = trainer, assembly.stream, assembly.samples, run, self.scoring
-                loop = Loop(*parts, *listeners, signals, gone, white)
+                loop = Loop(assembly, trainer, run, monitor.step, monitor.evaluation, signals)
                 with monitor.watching(loop, self.identity):
                     ended = loop.train()
                 if ended:
                     trainer.ranks.on_main(lambda: self._keep_pixels(trainer.memory.ids))
-                    trainer.ranks.on_main(lambda: self._publish(self._results(loop)))
+                    results = self._results(loop)
+                    trainer.ranks.on_main(lambda: self._publish(results))
                 else:
                     log.info("Saved at step %d. To go on, repeat without train.stop_after.", loop.position.steps)
                     trainer.ranks.on_main(page_so_far)
         return ended
 
     def score_anew(self) -> None:
-        """For a finished run. Only a scoring that it has never had takes any work."""
+        """Give a finished run the results of this scoring. Only scores that it has never had take any work."""
         assembly = self.assembly
         run = self.run
         ranks = self.assembly.ranks
         earlier = ranks.on_main(run.results)
-        results = ranks.on_main(lambda: run.results_under(self.scoring))
+        results = ranks.on_main(lambda: run.results_under(assembly.scoring))
         if results is None:
-            scores.say_why(earlier["scoring"], self.scoring)
-            samples = assembly.samples
-            log.info("%s", samples.describe())
+            log.info("%s", assembly.samples.describe())
             with assembly.encoding() as encoding:
-                evaluations = scores.scored_again(
-                    earlier["evaluations"], run, encoding, samples, assembly.prepared.past_parts
-                )
-            results = {**earlier, **scores.scores_of(evaluations, assembly.config, samples, self.scoring)}
-            results["images"] = {**earlier["images"], **scores.images_of(samples)}
+                scoring = Scoring(encoding, assembly.prepared, assembly.samples, run.store)
+                evaluations = scoring.again(run, earlier["evaluations"], earlier["scoring"], assembly.scoring)
+            history = scoring.history(assembly.scoring, evaluations)
+            history["images"]["stream"] = earlier["images"]["stream"]
+            results = cast(Results, {**{k: v for k, v in earlier.items() if k in Training.__annotations__}, **history})
         ranks.on_main(lambda: self._record(start=None))
         ranks.on_main(self._keep_pixels_if_missing)
         ranks.on_main(lambda: self._publish(results))
@@ -190,15 +190,15 @@ class Work:
             )
 
     def _keep_pixels_if_missing(self) -> None:
-        """As they are from a run of an earlier release."""
+        """Write the memory's pixels for a run from before they were kept."""
         if self._keeps_pixels and not self.run.memory_pixels.exists() and not self.assembly.prepared.past:
-            stored = Checkpoints(self.run.path / "checkpoints").newest()
+            stored = self.run.checkpoints.newest()
             if stored:
                 self._keep_pixels(stored[0]["memory/ids"].numpy())
 
-    def _record(self, start: dict[str, Any] | None) -> None:
-        self.run.begin(self.assembly.config, self.identity, self.scoring, start)
+    def _record(self, start: Start | None) -> None:
         self.assembly.prepared.manifest.save(self.run.data)
+        self.run.begin(self.record, self.assembly.config, self.identity, start)
         if self.assembly.inherited is not None:
             with replacing(self.run.inherited) as partial, partial.open("wb") as file:
                 np.save(file, self.assembly.inherited)
@@ -207,17 +207,24 @@ class Work:
         config = self.assembly.config
         ranks = self.assembly.ranks
         loader = self.assembly.prepared.loader
-        handle_missing_checkpoints(self.run)
+        fork = None if self.run.checkpoints.next_serial else self.assembly.fork
+        if not fork:
+            handle_missing_checkpoints(self.run)
         self.run.page.unlink(missing_ok=True)  # it tells how the last start ended
         device = torch.cuda.get_device_name() if ranks.device.type == "cuda" else f"{platform.machine()} CPU"
         start = provenance(device, ranks.size, loader, config.data.source.name)
         self._record(start)
+        hold(self.assembly.prepared, self.run.home.path)
+        if fork:
+            fork.hand_over(self.run)
         log.info("Run: %s\n%d x %s, %s, loader %s.", self.run.path, ranks.size, device, ranks.precision, loader)
 
     def _results(self, loop: Loop) -> Results:
         config = loop.config
         position = loop.position
         samples = loop.samples
+        history = loop.scoring.history(self.assembly.scoring, position.evaluations)
+        history["images"]["stream"] = loop.stream.sizes
         return {
             "format": FORMAT,
             "steps": position.steps,
@@ -227,13 +234,12 @@ class Work:
             "world_size": loop.ranks.size,
             "loader": self.assembly.prepared.loader,
             "precision": loop.ranks.precision,
-            "images": {"stream": loop.stream.sizes, **scores.images_of(samples)},
             "idle": position.idle,
-            "verdicts": position.verdicts,
+            "verdicts": list(position.verdicts),
             "class_list": config.data.classes is not None,
             "labelled": samples.labelled,
             "task_classes": samples.task_classes,
-            **scores.scores_of(position.evaluations, config, samples, self.scoring),
+            **history,
         }
 
     def _publish(self, results: Results) -> None:

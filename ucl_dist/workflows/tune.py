@@ -10,7 +10,7 @@ from pathlib import Path
 from ucl_dist.config import Config
 from ucl_dist.config.schema import DEFAULTS, OPERATIONAL
 from ucl_dist.experiments.grid import Planned
-from ucl_dist.experiments.identity import CODE, Identity, benchmark_name, differences, experiment, in_words, method_name
+from ucl_dist.experiments.identity import CODE, Identity, benchmark_name, differences, experiment, in_words
 from ucl_dist.experiments.loading import checked
 from ucl_dist.experiments.runs import Run, find_runs, folders_below
 from ucl_dist.experiments.sweep_record import FOLDER, SweepRecord
@@ -50,13 +50,13 @@ def winners(tuning: Tuning, queued: Sequence[Identity] = (), record: bool = True
     choices = []
     for family in _families(tuning):
         if any(one.get("data.validation") and _is_alike(one, family[0].identity) for one in queued):
-            raise UserError(f"Cells of {method_name(family[0].identity)} are still in Slurm's queue. Wait for them.")
+            raise UserError(f"Cells of {family[0].identity.method} are still in Slurm's queue. Wait for them.")
         cells = _candidates(family)
         best = max(cells, key=lambda cell: cell.spread("accuracy")[0] or 0)
         differing = {key for cell in family for key in differences(best.identity, cell.identity)}
         varied = sorted(key for key in differing if " " not in key and best.identity.get(key) != "on")
         label = " ".join(
-            [method_name(best.identity), *(f"{key}={best.identity.get(key)}" for key in (*tuning.apart, *varied))]
+            [best.identity.method, *(f"{key}={best.identity.get(key)}" for key in (*tuning.apart, *varied))]
         )
         score = best.spread("accuracy")[0]
         log.info("%s: %s is the best of %d, at %.2f (%s).", best.benchmark, label, len(family), score, best.protocol)
@@ -83,7 +83,7 @@ def _check_that_all_began(sweep: Path) -> None:
 
 
 def _is_alike(one: Identity, other: Identity) -> bool:
-    return (benchmark_name(one), method_name(one)) == (benchmark_name(other), method_name(other))
+    return (benchmark_name(one), one.method) == (benchmark_name(other), other.method)
 
 
 def _families(tuning: Tuning) -> list[list[Group]]:
@@ -102,12 +102,12 @@ def _families(tuning: Tuning) -> list[list[Group]]:
         scoring = [key for key in differences(one.identity, other.identity) if key.startswith("eval.")]
         if scoring and _is_alike(one.identity, other.identity):
             raise UserError(
-                f"Cells of {method_name(one.identity)} were scored with different {listing(scoring)}. Make those alike."
+                f"Cells of {one.identity.method} were scored with different {listing(scoring)}. Make those alike."
             )
     families = defaultdict(list)
     for cell in cells:
         apart = str([cell.identity.get(key) for key in tuning.apart])
-        families[cell.benchmark, method_name(cell.identity), apart].append(cell)
+        families[cell.benchmark, cell.identity.method, apart].append(cell)
     return list(families.values())
 
 
@@ -118,7 +118,7 @@ def _candidates(family: list[Group]) -> list[Group]:
         log.warning("Passed over %s, in which a run failed.", cell.method)
     cells = [cell for cell in family if cell not in failed]
     if not cells:
-        raise UserError(f"Every cell of {method_name(family[0].identity)} has a run that failed.")
+        raise UserError(f"Every cell of {family[0].identity.method} has a run that failed.")
     seeds = {seed for cell in cells for seed in cell.seeds}
     for cell in cells:
         missing = sorted(seeds - set(cell.seeds[: len(cell.results)]))

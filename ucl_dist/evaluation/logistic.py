@@ -1,4 +1,4 @@
-"""The linear probe: logistic regression on standardised features, over a bank that is split across ranks.
+"""Logistic regression on standardised features, over a bank that is split across ranks.
 
 It minimises sum_i cross_entropy(W x_i + b, y_i) + |W|^2 / 2, as scikit-learn does with C = 1. That has one minimum, so
 the answer depends neither on the solver's way there nor on the ranks. Only a small bank is copied.
