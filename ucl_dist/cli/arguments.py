@@ -92,7 +92,7 @@ def _run(parser: Parser) -> None:
 
 
 def _task(parser: Parser, default: str = "accepted") -> None:
-    help_ = f"the encoder after this task, by its number from 0 or its name; or `accepted`, `last`, `best` or `untrained` (default: {default})"
+    help_ = f"a task's number from 0 or its name; or accepted, last, best or untrained (default: {default})"
     parser.add_argument("--task", default=default, help=help_)
     _plugin(parser, "a plug-in with the run's backbone, or with a protocol")
     _overrides(parser)

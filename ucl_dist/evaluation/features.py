@@ -27,7 +27,7 @@ def check_finite(encoding: Encoding, features: Tensor) -> Tensor:
 
 
 class Features:
-    """Each image is encoded once, when a protocol first asks for it. Tensors are [images, width], and not to be changed.
+    """Each image is encoded once, when a protocol first asks for it. Tensors are [images, width], and read-only.
 
     `seen` is the number of tasks that the encoder has learned, and `start` the features of the run's starting encoder.
     """

@@ -115,7 +115,7 @@ class Identity(dict[str, Any]):
 
 
 def split_keys(values: Tree, reads: set[str], labelled: bool) -> tuple[Keys, Keys]:
-    """Split a flat config into the keys that can change the weights, and those that can change a score. Some can do both."""
+    """Split a flat config into the keys that can change the weights, and those that can change a score."""
     # With a labelled set apart from the stream, validation images come from that set.
     draws_training = values["data.per_class"] or (values["data.validation"] and not labelled)
     draws_scored = any(values[key] for key in ("data.validation", "eval.bank_per_class", "eval.test_per_class"))

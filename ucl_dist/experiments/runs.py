@@ -188,7 +188,7 @@ class Run:
         return self.path / "encoders" / f"{name}.safetensors"
 
     def encoder_name(self, task: str | int) -> str:
-        """Name the encoder after a task, given by its number or name; or the `accepted`, `last`, `best`, `untrained`."""
+        """Name the encoder after a task, by its number or name; or the `accepted`, `last`, `best` or `untrained`."""
         numbers = sorted(int(path.stem.removeprefix("task-")) for path in self.path.glob("encoders/task-*.safetensors"))
         saved = [START, *numbers]
         if task in (ACCEPTED, "last", "best") and not self.finished:

@@ -156,7 +156,7 @@ def as_rank(work: Callable[[], int | None]) -> int:
         ranks = sys.modules.get("ucl_dist.engine.ranks")
         if ranks:
             ranks.leave()
-        return status
+        return status if rank == 0 else 0  # or a launcher would end the main rank before it has had its say
     except KeyboardInterrupt:
         message = "Interrupted."
         status = 128 + signal.SIGINT

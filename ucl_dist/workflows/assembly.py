@@ -51,7 +51,7 @@ class Assembly:
     ) -> None:
         """With `data_checked`, the shards have just been compared with the dataset, and stand for it.
 
-        A run that `goes_on` from a `fork` of its own has other data than its folder says. A branch's fork is in its config.
+        A run that `goes_on` from its own `fork` has other data than its folder says. A branch's fork is in its config.
         """
         self.config = config
         self.ranks = ranks
