@@ -279,7 +279,7 @@ def config_tree(tree: Tree) -> Tree:
 
 
 def as_today(run: Record, config: Config, today: Identity, scoring: Keys | None) -> Identity:
-    """Return a run's identity, with today's entries in the place of format 1's wherever they are known to mean the same."""
+    """Return a run's identity, with today's entries in the place of format 1's where they mean the same."""
     stored = Identity(run["identity"])
     stored.pop(SUBSETS, None)
     stored.pop(UNCORRECTED, None)
