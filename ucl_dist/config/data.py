@@ -74,6 +74,7 @@ class Data(Section):
     _past: Any = PrivateAttr(None)
     _layout: Any = PrivateAttr(None)
     _keeps_copies: bool = PrivateAttr(False)
+    _sifts: bool = PrivateAttr(True)
 
     @property
     def special_features(self) -> list[str]:

@@ -15,16 +15,21 @@ from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.data.shards.cleanup import clear, delete_unused, retire, retired
 from ucl_dist.data.shards.manifest import (
     MANIFEST,
+    STAT_THREADS,
+    UNFINISHED,
     Entry,
     Manifest,
+    continued_path,
     load_manifest,
     settings_of,
     shard_folder,
     stamps_of,
+    white_for,
 )
 from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.reading import Reader
 from ucl_dist.data.shards.scan import Scanner, pixel_hash
+from ucl_dist.data.shards.sifting import Sifter, needs_sifting
 from ucl_dist.data.sources.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.sources.decode import DEEPEST
 from ucl_dist.data.sources.download import MissingDataError
@@ -37,8 +42,6 @@ from ucl_dist.runtime.storage import Pace, clearing_partials
 
 log = logging.getLogger(__name__)
 
-UNFINISHED = "unfinished.json"  # the parts that an interrupted build completed
-STAT_THREADS = 16  # they wait for a file server, and need no core each
 INSTALL_FFCV = (
     "install OpenCV and libjpeg-turbo (Debian: libopencv-dev libturbojpeg0-dev pkg-config), "
     "then `pip install ffcv==1.0.2`"
@@ -76,17 +79,24 @@ def prepare(
     if status.catalog is None:
         log.info("%s is not here, so the shards in %s stand for it.", data.source, status.folder)
     manifest = status.current()
+    if manifest is None and status.catalog and status.catalog.parts:
+        status.check_hold_out()
+        before_reading(status)
+    if status.has_unread:
+        status.sift()
+        manifest = status.current()
     if manifest is None:
-        if status.catalog:
-            status.check_hold_out()
-            before_reading(status)
         with locked(status.folder / ".lock"), clearing_partials(status.folder):
             manifest = status.current() or status.build(before_replacing)  # another build may have finished meanwhile
-    skipped = sum(len(entry.skipped) for entry in manifest.entries)
+    skipped = [path for entry in manifest.entries[len(status.past) :] for _, path in entry.skipped]
     if skipped:
-        log.warning("Left out %d unreadable images. %s lists them.", skipped, status.folder / MANIFEST)
+        log.warning("Left out %d unreadable images: %s.", len(skipped), listing(skipped))
     files = status.catalog if status.loader == "direct" else None
-    return _with_hashes(Prepared(status.loader, status.folder, manifest, files, data._past), data, status.catalog)
+    prepared = Prepared(status.loader, status.folder, manifest, files, data._past)
+    if status.sifter:
+        status.sifter.tell()
+        prepared = replace(prepared, seen=status.sifter.seen, past_files=status.sifter.files_of_past())
+    return _with_hashes(prepared, data, status.catalog)
 
 
 def prune(prepared: Prepared) -> None:
@@ -122,13 +132,33 @@ class ShardStatus:
         self.folder = shard_folder(data)
         self.settings = settings_of(data)
         self.past: list[Entry] = data._past.entries if data._past else []
-        self.catalog: Catalog | None = None
+        self.goes_on = data._past is not None
+        self._listed: Catalog | None = None
+        self.sifter: Sifter | None = None
         try:
             with watchdog(lambda: f"listing {data.source}."):
-                self.catalog = read_catalog(data)
+                self._listed = read_catalog(data)
+                if needs_sifting(self._listed, data):
+                    self.sifter = Sifter(self._listed, data, self.folder)
         except MissingDataError:
-            if self.past or self.loader == "direct" or data.source.exists() or not (self.folder / MANIFEST).is_file():
+            has_shards = self.loader == "ffcv" and (self.folder / MANIFEST).is_file()
+            if self.goes_on or data.source.exists() or not has_shards:
                 raise
+
+    @property
+    def catalog(self) -> Catalog | None:
+        """The parts to read. In an unlabelled stream they hold only what is new, as far as that is known."""
+        return self.sifter.catalog if self.sifter else self._listed
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether an unlabelled stream has files whose content is not known yet."""
+        return self.sifter is not None and len(self.sifter.unread) > 0
+
+    def sift(self) -> None:
+        """Read those files, after which the catalog is final."""
+        assert self.sifter is not None
+        self.sifter.read()
 
     @cached_property
     def _stamped(self) -> list[tuple[Part, str]]:
@@ -141,7 +171,9 @@ class ShardStatus:
 
     def current(self) -> Manifest | None:
         """The manifest, if it and the shards that the loader needs match the dataset."""
-        if self.past:
+        if self.has_unread:
+            return None
+        if self.goes_on:
             present, todo = self._take_over(self._earlier())
             is_settled = not todo and not self._of_another_white(present)
             return replace(present, entries=[*self.past, *present.entries]) if is_settled else None
@@ -160,6 +192,8 @@ class ShardStatus:
             )
         if self.catalog and not self._describes(manifest, self.catalog):
             return None
+        if self.sifter:
+            manifest.arrivals = self.sifter.arrivals  # a read-only folder's may be older
         before = repr(manifest.entries)
         with watchdog(lambda: f"verifying the shards in {self.folder}."):
             if not all(self._usable(entry) for entry in manifest.entries):
@@ -177,7 +211,9 @@ class ShardStatus:
         )
 
     def _is_in_todays_format(self, manifest: Manifest, catalog: Catalog) -> bool:
-        return manifest.task_names == catalog.task_names and not any(map(self._lacks_hashes, manifest.entries))
+        described = catalog.task_names, self.sifter.arrivals if self.sifter else None
+        lacks_hashes = any(map(self._lacks_hashes, manifest.entries))
+        return (manifest.task_names, manifest.arrivals) == described and not lacks_hashes
 
     def _lacks_hashes(self, entry: Entry) -> bool:
         return entry.hashes is None and not layout_of(self.data).official
@@ -185,9 +221,9 @@ class ShardStatus:
     def check_hold_out(self) -> None:
         """Whether a dataset has a test split of its own shows only once it has been listed."""
         share = self.data.hold_out
-        if self.catalog and share != DEFAULTS["data.hold_out"] and not (self.folder / MANIFEST).exists():
+        if self._listed and share != DEFAULTS["data.hold_out"] and not (self.folder / MANIFEST).exists():
             other = read_catalog(self.data.model_copy(update={"hold_out": 0.99 if share < 0.5 else 0.01}))
-            if [part.runs for part in other.parts] == [part.runs for part in self.catalog.parts]:
+            if [part.runs for part in other.parts] == [part.runs for part in self._listed.parts]:
                 raise UserError("data.hold_out would change nothing: this dataset has a test split. Leave it out.")
 
     def build(self, before_replacing: Callable[[Manifest], object] = lambda _: None) -> Manifest:
@@ -203,7 +239,7 @@ class ShardStatus:
         stored = load_manifest(self.folder / MANIFEST)
         earlier = self._earlier(UNFINISHED)
         manifest, todo = self._take_over(earlier)
-        if stored and not self.past and (stored.files or self.loader == "direct"):
+        if stored and todo and not self.sifter and (stored.files or self.loader == "direct"):
             log.info("%d parts in %s are missing, damaged or older than the dataset.", len(todo), self.folder)
         self._scan(
             todo, manifest, max((entry.white for entry in (*earlier, *self.past) if entry.peak), default=DEEPEST)
@@ -213,9 +249,8 @@ class ShardStatus:
         places = {(part.split, part.task): place for place, part in enumerate(self.catalog.parts)}
         manifest.entries.sort(key=lambda entry: places[entry.split, entry.task])
         _check_nothing_emptied(self.catalog, manifest)
-        if self.past:
-            # The folder's own manifest stays that of the whole dataset, which other runs rely on.
-            manifest.save(self.folder / f"continued-{manifest.fingerprint[:12]}.json")
+        if self.goes_on:
+            manifest.save(continued_path(self.folder, manifest))
             delete_unused(self.folder, {*written, UNFINISHED})
             return replace(manifest, entries=[*self.past, *manifest.entries])
 
@@ -244,6 +279,7 @@ class ShardStatus:
         """A manifest of the entries that still hold, and the other parts."""
         assert self.catalog is not None
         manifest = Manifest.of(self.catalog, self.data, [])
+        manifest.arrivals = self.sifter.arrivals if self.sifter else None
         known = {(entry.split, entry.task, entry.stamp): entry for entry in earlier}
         placed = {(entry.split, entry.task): entry for entry in earlier}
         todo = []
@@ -257,27 +293,31 @@ class ShardStatus:
         return manifest, todo
 
     def _of_another_white(self, manifest: Manifest) -> set[tuple[str, int]]:
-        whole = replace(manifest, entries=[*self.past, *manifest.entries])
-        white = whole.white
-        return {(entry.split, entry.task) for entry in whole.entries if entry.peak and entry.white != white}
+        white = replace(manifest, entries=[*self.past, *manifest.entries]).white
+        return {(entry.split, entry.task) for entry in manifest.entries if entry.peak and entry.white != white}
 
     def _settle_white(self, manifest: Manifest) -> None:
-        """A dataset's depth shows only once all of it has been read. Parts that took another white are read again."""
+        """A dataset's depth shows only once all of it has been read. Parts that took another white are read again.
+
+        Tasks that have been learned stay as they were read, so a brighter month raises the white from there on.
+        """
         whole = replace(manifest, entries=[*self.past, *manifest.entries])
         white = whole.white
-        stale = self._of_another_white(manifest)
-        if any((entry.split, entry.task) in stale for entry in self.past):
-            raise UserError(f"The new images have values up to {white}, above the white of the earlier tasks.")
         bright = max(entry.bright for entry in whole.entries)
-        if 0 < 16 * bright <= white and white > 255:
-            raise UserError(
-                f"A few pixels of {self.data.source} need the range up to {white}, and nearly all are below {bright}.\n"
-                f"Say which value is white, as in data.range=[0,{bright}]."
-            )
+        so_far = replace(manifest, entries=self.past)
+        if 0 < 16 * bright <= white and white > (so_far.white if so_far.is_deep else 255):
+            few = f"A few pixels of {self.data.source} need the range up to {white}, and nearly all are below {bright}."
+            if not self.goes_on:
+                raise UserError(f"{few}\nSay which value is white, as in data.range=[0,{bright}].")
+            white = white_for(max([bright, *(entry.peak for entry in self.past)]))
+            log.warning("%s Those above %d count as white.", few, white)
+        _clip_peaks(manifest, white)
+        stale = self._of_another_white(manifest)
         if stale:
             log.info("The images have %d bits, so %d is white. data.range overrides that.", white.bit_length(), white)
             manifest.entries = [entry for entry in manifest.entries if (entry.split, entry.task) not in stale]
             self._scan([(p, stamp, None) for p, stamp in self._stamped if (p.split, p.task) in stale], manifest, white)
+            _clip_peaks(manifest, white)
 
     def _usable(self, entry: Entry) -> bool:
         return self.loader == "direct" or (entry.shard is not None and entry.shard.is_whole(self.folder))
@@ -316,6 +356,10 @@ class ShardStatus:
             lines = [f"  {path}: {reason}" for path, reason in sorted(scanner.unreadable.items())]
             remedy = "Replace or remove them, or leave them out with data.skip_unreadable=true."
             raise UserError("\n".join([f"{len(lines)} images cannot be read:", *lines, remedy]))
+
+
+def _clip_peaks(manifest: Manifest, white: int) -> None:
+    manifest.entries = [replace(entry, peak=min(entry.peak, white)) for entry in manifest.entries]
 
 
 def _check_nothing_emptied(catalog: Catalog, manifest: Manifest) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ucl_dist.data.shards.manifest import MANIFEST, READERS, Manifest, load_manifest
+from ucl_dist.data.shards.manifest import MANIFEST, READERS, UNFINISHED, Manifest, load_manifest
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import is_locked
 from ucl_dist.runtime.storage import writing
@@ -23,6 +23,12 @@ def retired(folder: Path) -> dict[Path, Manifest]:
     return {path: manifest for path, manifest in found.items() if manifest}
 
 
+def manifests_in(folder: Path) -> dict[Path, Manifest]:
+    """Return every manifest of a shard folder, by its path."""
+    own = {folder / name: load_manifest(folder / name) for name in (MANIFEST, UNFINISHED)}
+    return {**retired(folder), **{path: manifest for path, manifest in own.items() if manifest}}
+
+
 def retire(folder: Path, old: Manifest, new: Manifest) -> None:
     """Before `new` takes the place of `old`."""
     if old.files - new.files:
@@ -30,8 +36,7 @@ def retire(folder: Path, old: Manifest, new: Manifest) -> None:
         old.save(path)
         if _has_last_copies(old, new):
             log.warning(
-                "Some images have left the dataset, so their shards are kept, with %s.\n"
-                "`ucl-dist build --prune` deletes them.",
+                "Some images have left the dataset. Their shards stay, with %s, until `ucl-dist build --prune`.",
                 path,
             )
 
@@ -50,6 +55,8 @@ def clear(folder: Path, current: Manifest, unused: set[str], asked: bool = False
     with writing(folder):
         for path in going:
             path.unlink()
+    if asked and going:
+        log.info("Deleted the earlier shards in %s.", folder)
 
 
 def delete_unused(folder: Path, names: set[str], but_for: Collection[Path] = ()) -> None:

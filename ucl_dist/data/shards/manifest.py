@@ -13,16 +13,21 @@ import numpy as np
 
 from ucl_dist.config.data import Data, data_home
 from ucl_dist.config.schema import DEFAULTS
+from ucl_dist.data.sources.arrivals import Arrival
 from ucl_dist.data.sources.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.sources.decode import DEEPEST, Reading
 from ucl_dist.data.sources.items import Packed
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, file_digest, file_stamp, read_json, read_text, write_json
 
-FORMAT = 3  # 2 added the entries' `hashes` and levels, and the names of tasks and groups; 3 adds `file_hashes`
+# 2 added the entries' `hashes` and levels, and the names of tasks and groups; 3 added `file_hashes`; 4 adds `arrivals`,
+# and drops the entries' `names`.
+FORMAT = 4
 MANIFEST = "manifest.json"
+UNFINISHED = "unfinished.json"  # the parts that an interrupted build completed
 READERS = ".readers"  # a lock that all who read a folder's shards share
 RAW_PIXELS = 128 * 128  # larger images are stored as JPEG
+STAT_THREADS = 16  # they wait for a file server, and need no core each
 STAT_BATCH = 256  # files that a thread looks at in one go
 # The keys that decide what shards hold. Subsets (`per_class`, `validation`) only choose among their images.
 SETTINGS = (
@@ -71,7 +76,6 @@ class Entry:
     skipped: list[tuple[int, str]] = field(default_factory=list)  # (place in the part, path)
     shard: Shard | None = None
     hashes: str | None = None  # 8 bytes for each image's pixels, in base 64
-    names: str | None = None  # 4 bytes for each file's name and size, in base 64
     # Of images with more than 8 bits: the highest of their `Levels`, and the white that they were read with.
     peak: int = 0
     bright: int = 0
@@ -85,6 +89,15 @@ class Entry:
     @property
     def image_hashes(self) -> np.ndarray:
         return np.frombuffer(base64.b64decode(self.hashes or ""), "<u8")
+
+    @property
+    def hashes_of_files(self) -> np.ndarray:
+        """Where they are unknown, those of the pixels stand in."""
+        return np.frombuffer(base64.b64decode(self.file_hashes or self.hashes or ""), "<u8")
+
+    def rows_with(self, hashes: np.ndarray) -> np.ndarray:
+        """Return the rows of the images that have one of these hashes, of their pixels or of their files."""
+        return np.flatnonzero(np.isin(self.image_hashes, hashes) | np.isin(self.hashes_of_files, hashes))
 
     @property
     def labels(self) -> np.ndarray:
@@ -105,6 +118,7 @@ class Manifest:
     task_names: list[str] | None = None
     groups: list[str] | None = None
     within: str = "."
+    arrivals: list[Arrival] | None = None  # of an unlabelled stream. None if its files were taken as they came
 
     @classmethod
     def of(cls, catalog: Catalog, data: Data, entries: list[Entry]) -> "Manifest":
@@ -147,12 +161,18 @@ class Manifest:
         known = ids[has_file_hash[ids]]
         return np.concatenate([ids, known]), np.concatenate([self.image_hashes[ids], of_files[known]])
 
+    def ids_with(self, hashes: np.ndarray) -> list[int]:
+        """Return the ids of the images that have one of these hashes, of their pixels or of their files."""
+        starts = np.cumsum([0, *(entry.count for entry in self.entries)])
+        pairs = zip(starts, self.entries, strict=False)
+        return [id_ for start, entry in pairs for id_ in (start + entry.rows_with(hashes)).tolist()]
+
     @property
     def white(self) -> int:
         """The top of the least usual depth that holds all the dataset's values."""
         peak = max((entry.peak for entry in self.entries), default=0)
         least = self.settings.get("least_white", 0)
-        return next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if max(peak, least) < 2**bits) if peak else DEEPEST
+        return white_for(max(peak, least)) if peak else DEEPEST
 
     @property
     def is_deep(self) -> bool:
@@ -178,18 +198,35 @@ class Manifest:
         write_json(path, {"format": FORMAT, **asdict(self)})
 
 
+def white_for(peak: int) -> int:
+    """Return the top of the least usual depth that holds this value."""
+    return next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if peak < 2**bits)
+
+
+def continued_path(folder: Path, manifest: Manifest) -> Path:
+    """Return the place of a continued run's manifest. The folder's own stays that of the whole dataset."""
+    return folder / f"continued-{manifest.fingerprint[:12]}.json"
+
+
 def load_manifest(path: Path) -> Manifest | None:
     """In any format: what an earlier one lacks has its default."""
     if not path.is_file():
         return None
     stored = read_json(path, FORMAT)
     try:
-        entries = [
-            Entry(**{**entry, "shard": entry["shard"] and Shard(**entry["shard"])}) for entry in stored["entries"]
-        ]
-        return Manifest(**{**{key: value for key, value in stored.items() if key != "format"}, "entries": entries})
-    except (KeyError, TypeError) as error:
+        fields = {key: value for key, value in stored.items() if key != "format"}
+        fields["entries"] = [_entry(entry) for entry in stored["entries"]]
+        if fields.get("arrivals"):
+            fields["arrivals"] = [Arrival(**arrival) for arrival in stored["arrivals"]]
+        return Manifest(**fields)
+    except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged. Remove it, and the shards will be built again.") from error
+
+
+def _entry(stored: dict[str, Any]) -> Entry:
+    fields = {key: value for key, value in stored.items() if key != "names"}
+    fields["shard"] = stored["shard"] and Shard(**stored["shard"])
+    return Entry(**fields)
 
 
 def settings_of(data: Data) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from ucl_dist.data.shards.memory_pixels import MemoryPixels
 from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.slots import Slots
 from ucl_dist.data.sources.catalog import Items
-from ucl_dist.data.sources.decode import Reading, decode
+from ucl_dist.data.sources.decode import Reading, decode_with_levels
 from ucl_dist.data.sources.items import contents
-from ucl_dist.runtime.errors import RunError
+from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.locks import sharing
 
 CACHE_BYTES = 2 * 2**30  # this much stays decoded: replay draws it again
@@ -33,7 +33,8 @@ class Reader:
         reading = prepared.manifest.reading
         for place, entry in enumerate(entries):
             if place < prepared.past_parts:
-                self._parts.append(partial(kept.read, self.starts[place]))
+                as_then = reading._replace(white=entry.white)
+                self._parts.append(partial(_read_past, kept, prepared.past_files, int(self.starts[place]), as_then))
             elif prepared.catalog:
                 self._parts.append(partial(_read_direct, prepared.items(place), reading))
             else:
@@ -63,11 +64,34 @@ class Reader:
 
 
 def _read_direct(items: Items, reading: Reading, rows: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+    images = (items[row] if isinstance(items, np.ndarray) else _decoded(items[row], reading) for row in rows.tolist())
+    return _fill(buffers, images)
+
+
+def _read_past(
+    kept: MemoryPixels,
+    files: dict[int, str],
+    first: int,
+    reading: Reading,
+    rows: np.ndarray,
+    buffers: Sequence[np.ndarray],
+) -> np.ndarray:
+    """A learned task's images come from the memory or, where that has let them go since, from their files."""
+    ids = (first + rows).tolist()
+    if any(id_ not in kept.ids and id_ not in files for id_ in ids):
+        raise UserError("A method asks for an earlier task's image that is not in the memory, and so not kept.")
+    return _fill(buffers, (kept.image(id_) if id_ in kept.ids else _decoded(files[id_], reading) for id_ in ids))
+
+
+def _decoded(item: str, reading: Reading) -> np.ndarray:
+    return decode_with_levels(contents(item), reading)[0]
+
+
+def _fill(buffers: Sequence[np.ndarray], images: Iterable[np.ndarray]) -> np.ndarray:
     sides = []
-    for row, buffer in zip(rows.tolist(), buffers, strict=True):
-        image = items[row] if isinstance(items, np.ndarray) else decode(contents(items[row]), reading)
+    for image, buffer in zip(images, buffers, strict=True):
         if image.size > len(buffer):
-            raise _changed(f"{items[row]} has grown")
+            raise _changed("an image has grown")
         buffer[: image.size] = image.ravel()
         sides.append(image.shape[:2])
     return np.array(sides)

@@ -14,9 +14,9 @@ import numpy as np
 
 from ucl_dist.config.data import Data
 from ucl_dist.data.shards.manifest import Entry, Shard, reading_of
-from ucl_dist.data.sources.catalog import UNLABELLED, Part
+from ucl_dist.data.sources.catalog import Part
 from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels
-from ucl_dist.data.sources.items import contents, name_mark, why_unreadable
+from ucl_dist.data.sources.items import contents, why_unreadable
 from ucl_dist.data.sources.layouts import layout_of
 from ucl_dist.data.sources.threads import ahead
 from ucl_dist.runtime.errors import UserError
@@ -119,8 +119,6 @@ class Scanner:
         else:
             for _ in self._images(part, rows, entry, lambda _: None):
                 pass
-        if part.runs[0][0] == UNLABELLED and isinstance(part.items, list):  # a task that a run may go on from
-            entry.names = base64.b64encode(b"".join(name_mark(part.items[row]) for row in rows)).decode()
         return entry
 
     def _write(self, part: Part, rows: np.ndarray, labels: np.ndarray, entry: Entry) -> Shard:
