@@ -6,7 +6,7 @@ and `label`.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -94,6 +94,13 @@ class Beton:
         reader = Reader(self._path)
         self._images = reader.metadata["f0"]
         self._sizes = reader.alloc_table["size"]  # one allocation a sample, in order
+
+    def encoded(self, rows: np.ndarray) -> Iterator[Encoded]:
+        """Yield images as they are stored, so that another shard can take them without loss."""
+        with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123
+            for row in rows.tolist():
+                content = os.pread(file.fileno(), self._sizes[row], self._images["data_ptr"][row])
+                yield Encoded(self._images[row : row + 1], np.frombuffer(content, np.uint8))
 
     def read(self, rows: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
         """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""

@@ -30,12 +30,13 @@ from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.reading import Reader
 from ucl_dist.data.shards.scan import Scanner, pixel_hash
 from ucl_dist.data.shards.sifting import Sifter, needs_sifting
+from ucl_dist.data.shards.spool import Spool
 from ucl_dist.data.sources.catalog import UNLABELLED, Catalog, Part
 from ucl_dist.data.sources.decode import DEEPEST
 from ucl_dist.data.sources.download import MissingDataError
 from ucl_dist.data.sources.layouts import layout_of, read_catalog
 from ucl_dist.runtime.console import progress, watchdog
-from ucl_dist.runtime.errors import RunError, UserError, listing
+from ucl_dist.runtime.errors import RunError, UserError, alike, listing
 from ucl_dist.runtime.limits import cores
 from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.storage import Pace, clearing_partials
@@ -82,12 +83,13 @@ def prepare(
     if manifest is None and status.catalog and status.catalog.parts:
         status.check_hold_out()
         before_reading(status)
-    if status.has_unread:
-        status.sift()
-        manifest = status.current()
-    if manifest is None:
-        with locked(status.folder / ".lock"), clearing_partials(status.folder):
-            manifest = status.current() or status.build(before_replacing)  # another build may have finished meanwhile
+    with status.spool:
+        if status.has_unread:
+            status.sift()
+            manifest = status.current()
+        if manifest is None:
+            with locked(status.folder / ".lock"), clearing_partials(status.folder):
+                manifest = status.current() or status.build(before_replacing)  # another may have finished meanwhile
     skipped = [path for entry in manifest.entries[len(status.past) :] for _, path in entry.skipped]
     if skipped:
         log.warning("Left out %d unreadable images: %s.", len(skipped), listing(skipped))
@@ -135,6 +137,7 @@ class ShardStatus:
         self.goes_on = data._past is not None
         self._listed: Catalog | None = None
         self.sifter: Sifter | None = None
+        self.spool = Spool(self.folder, data.jpeg_quality if self.loader == "ffcv" else None)
         try:
             with watchdog(lambda: f"listing {data.source}."):
                 self._listed = read_catalog(data)
@@ -158,7 +161,10 @@ class ShardStatus:
     def sift(self) -> None:
         """Read those files, after which the catalog is final."""
         assert self.sifter is not None
-        self.sifter.read()
+        if self.loader == "ffcv":
+            importlib.import_module("ucl_dist.data.shards.beton")  # here, not in several threads at once
+        is_built = self.folder.exists() and not os.access(self.folder, os.W_OK)
+        self.sifter.read(None if is_built else self.spool)
 
     @cached_property
     def _stamped(self) -> list[tuple[Part, str]]:
@@ -334,9 +340,8 @@ class ShardStatus:
             ThreadPoolExecutor(workers) as writers,
         ):
             # However few the parts are, there is work for every thread.
-            scanner = Scanner(
-                self.data, self.folder, decoders, advance, white, max(4, 2 * workers // max(1, len(todo)))
-            )
+            batches = max(4, 2 * workers // max(1, len(todo)))
+            scanner = Scanner(self.data, self.folder, decoders, advance, white, batches, self.spool)
             pace = Pace()
             try:
                 jobs = [writers.submit(scanner.scan, part, stamp, write, earlier) for part, stamp, earlier in todo]
@@ -353,9 +358,9 @@ class ShardStatus:
                 with suppress(RunError):  # a full disk has its own message
                     manifest.save(self.folder / UNFINISHED)
         if scanner.unreadable and not self.data.skip_unreadable:
-            lines = [f"  {path}: {reason}" for path, reason in sorted(scanner.unreadable.items())]
+            lines = alike(scanner.unreadable)
             remedy = "Replace or remove them, or leave them out with data.skip_unreadable=true."
-            raise UserError("\n".join([f"{len(lines)} images cannot be read:", *lines, remedy]))
+            raise UserError("\n".join([f"{len(scanner.unreadable):,} images cannot be read:", *lines, remedy]))
 
 
 def _clip_peaks(manifest: Manifest, white: int) -> None:

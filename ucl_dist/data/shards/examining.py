@@ -13,7 +13,8 @@ from ucl_dist.config.data import Data
 from ucl_dist.data.shards.manifest import STAT_BATCH, STAT_THREADS, reading_of, white_for
 from ucl_dist.data.shards.scan import BATCH, pixel_hash
 from ucl_dist.data.shards.seen import BLANK, PICTURE, ROW, UNOPENED, UNREADABLE, Seen
-from ucl_dist.data.sources.decode import DEEPEST, decode_with_levels
+from ucl_dist.data.shards.spool import Read, Spool, stamp_of
+from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels
 from ucl_dist.data.sources.items import Packed, contents, why_unreadable
 from ucl_dist.data.sources.threads import ahead
 from ucl_dist.runtime.limits import cores
@@ -33,7 +34,7 @@ def stamped(items: Sequence[str], data: Data) -> Seen:
     """Return the files' real paths and stamps, without opening any. Each counts as a picture like no other."""
     real_folder = cache(os.path.realpath)
     pack_stamp = cache(file_stamp)
-    reading = _hash(repr(reading_of(data)).encode())
+    reading = _hash(repr(reading_of(data)))
 
     def stamp(item: str) -> tuple[str, tuple[int, ...]]:
         file = item.file if isinstance(item, Packed) else item
@@ -43,8 +44,8 @@ def stamped(items: Sequence[str], data: Data) -> Seen:
             status = pack_stamp(file) if isinstance(item, Packed) else file_stamp(file)
         except OSError:
             status = "unreadable"  # reading it names the cause
-        mark = _hash(f"{path!a}:{status}:{reading}".encode())
-        return path, (mark, _hash(ascii(path).encode()), reading, mark, mark, PICTURE)
+        mark = _hash(f"{path}:{status}:{reading}")
+        return path, (mark, _hash(path), reading, mark, mark, PICTURE)
 
     def stamp_batch(start: int) -> list[tuple[str, tuple[int, ...]]]:
         return [stamp(item) for item in items[start : start + STAT_BATCH]]
@@ -54,30 +55,44 @@ def stamped(items: Sequence[str], data: Data) -> Seen:
     return Seen(np.array([row for _, row in found], ROW), np.array([path for path, _ in found], object))
 
 
-def examine(items: Sequence[str], files: Seen, places: np.ndarray, known: np.ndarray, data: Data) -> Iterator[int]:
+def examine(
+    items: Sequence[str],
+    files: Seen,
+    places: np.ndarray,
+    data: Data,
+    known: np.ndarray | None = None,
+    spool: Spool | None = None,
+) -> Iterator[int]:
     """Read the items at these places, complete their rows in `files`, and yield how many more are done, in order.
 
     A file that has the bytes of one of the `known` rows is not decoded.
     """
-    known = known[known["kind"] <= BLANK]
-    known = known[np.argsort(known["file"])]
-    known_files = known["file"].copy()
+    twins = np.empty(0, ROW) if known is None else np.sort(known[known["kind"] <= BLANK], order="file")
+    twins_files = twins["file"].copy()
 
     def read(place: int) -> tuple[int, int, int]:
+        item = items[place]
         file = 0
         try:
-            content = contents(items[place])
-            file = _hash(content)
-            twin = np.searchsorted(known_files, np.uint64(file))
-            if twin < len(known) and known_files[twin] == np.uint64(file):
-                return file, known["pixels"][twin], known["kind"][twin]
-            image = _picture(content, data)
+            stamp = stamp_of(item)
+            content = contents(item)
+            checksum = hashlib.sha256(content).digest()
+            file = _number(checksum)
+            twin = np.searchsorted(twins_files, np.uint64(file))
+            if twin < len(twins) and int(twins_files[twin]) == file:
+                return file, twins["pixels"][twin], twins["kind"][twin]
+            image, levels = _picture(content, data)
         except MemoryError:
             raise
         except Exception as error:  # decoders raise errors of many types
             files.reasons[files.paths[place]] = why_unreadable(error)
             return file, 0, UNREADABLE if file else UNOPENED
-        return file, int.from_bytes(pixel_hash(image), "little"), BLANK if is_blank(image) else PICTURE
+        pixels = pixel_hash(image)
+        if is_blank(image):
+            return file, _number(pixels), BLANK
+        if spool is not None and not levels.peak:
+            spool.put(item, stamp, image, Read(None, image.size // 3, checksum, pixels, levels))
+        return file, _number(pixels), PICTURE
 
     def read_batch(batch: np.ndarray) -> int:
         files.rows[["file", "pixels", "kind"]][batch] = [read(place) for place in batch.tolist()]
@@ -90,12 +105,16 @@ def examine(items: Sequence[str], files: Seen, places: np.ndarray, known: np.nda
             yield job.result()
 
 
-def _picture(content: bytes, data: Data) -> np.ndarray:
+def _picture(content: bytes, data: Data) -> tuple[np.ndarray, Levels]:
     """An image of more than 8 bits is read at its own depth, since the stream's may rise later."""
     image, levels = decode_with_levels(content, reading_of(data))
     white = white_for(levels.peak) if levels.peak else DEEPEST
-    return image if white == DEEPEST else decode_with_levels(content, reading_of(data, white))[0]
+    return (image, levels) if white == DEEPEST else decode_with_levels(content, reading_of(data, white))
 
 
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+def _hash(text: str) -> int:
+    return _number(hashlib.sha256(ascii(text).encode()).digest())
+
+
+def _number(digest: bytes) -> int:
+    return int.from_bytes(digest[:8], "little")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ucl_dist.data.shards.cleanup import delete_unused, manifests_in
-from ucl_dist.data.shards.manifest import READERS, Entry, Manifest, continued_path
+from ucl_dist.data.shards.manifest import READERS, Entry, continued_path
 from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.shards.seen import SEEN, Seen
 from ucl_dist.runtime.locks import is_locked, locked
@@ -66,7 +66,13 @@ def _remove_learned(folder: Path, learned: np.ndarray, seen: Seen) -> None:
     for path, manifest in manifests_in(folder).items():
         files = manifest.files
         if path.name.startswith("continued-"):
-            _keep_only(folder, path, manifest, [entry for entry in manifest.entries if not is_spent(entry)])
+            entries = [entry for entry in manifest.entries if not is_spent(entry)]
+            if len(entries) < len(manifest.entries):
+                # What is left is the labelled set, so all months come to share one manifest.
+                manifest.entries = entries
+                if entries:
+                    manifest.save(continued_path(folder, manifest))
+                path.unlink()
         else:
             # These shards may stand for the whole dataset, so a last copy stays.
             for entry in manifest.entries:
@@ -74,24 +80,16 @@ def _remove_learned(folder: Path, learned: np.ndarray, seen: Seen) -> None:
                     entry.shard = None
             if manifest.files != files:
                 manifest.save(path)
-        delete_unused(folder, files)
-
-
-def _keep_only(folder: Path, path: Path, manifest: Manifest, entries: list[Entry]) -> None:
-    """What is left of a month's manifest is the labelled set, so all months then share one."""
-    if len(entries) < len(manifest.entries):
-        rest = replace(manifest, entries=entries)
-        if entries:
-            rest.save(continued_path(folder, rest))
-        path.unlink()
+        if manifest.files != files:
+            delete_unused(folder, files - manifest.files)
 
 
 def _has_its_files(entry: Entry, seen: Seen) -> bool:
     places = np.flatnonzero(np.isin(seen.rows["file"], entry.hashes_of_files))
-    there = [place for place in places.tolist() if is_in_a_file(Path(seen.paths[place]))]
+    there = [place for place in places.tolist() if _is_in_a_file(Path(seen.paths[place]))]
     return bool(np.isin(entry.hashes_of_files, seen.rows["file"][there]).all())
 
 
-def is_in_a_file(path: Path) -> bool:
+def _is_in_a_file(path: Path) -> bool:
     """Return whether the path is a file's, or that of an image in a pack that exists."""
-    return path.is_file() or any(parent.is_file() for parent in path.parents)
+    return any(map(os.path.isfile, (path, *path.parents)))

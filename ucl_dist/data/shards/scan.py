@@ -3,17 +3,18 @@
 import base64
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ucl_dist.config.data import Data
 from ucl_dist.data.shards.manifest import Entry, Shard, reading_of
+from ucl_dist.data.shards.spool import Read, Spool
 from ucl_dist.data.sources.catalog import Part
 from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels
 from ucl_dist.data.sources.items import contents, why_unreadable
@@ -31,16 +32,6 @@ class UnreadableError(Exception):
     """A part has images that cannot be decoded."""
 
 
-class _Read(NamedTuple):
-    """What is kept of an image once it has been decoded."""
-
-    encoded: Any
-    pixels: int
-    checksum: bytes  # of its file
-    pixel_hash: bytes
-    levels: Levels
-
-
 @dataclass
 class Scanner:
     """Reads parts, in threads, and collects the images that cannot be read."""
@@ -51,6 +42,7 @@ class Scanner:
     advance: Callable[[int], None]
     white: int
     batches: int  # of one part that threads work on at a time
+    spool: Spool
     unreadable: dict[str, str] = field(default_factory=dict)  # path: reason
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -115,34 +107,22 @@ class Scanner:
         entry = Entry(part.split, part.task, stamp, "", runs, pixels=0, largest=0, skipped=skipped, white=self.white)
         self.advance(len(skipped))
         if write and len(rows):
-            entry.shard = self._write(part, rows, labels, entry)
+            entry.shard = self._write(part, rows, entry)
         else:
             for _ in self._images(part, rows, entry, lambda _: None):
                 pass
         return entry
 
-    def _write(self, part: Part, rows: np.ndarray, labels: np.ndarray, entry: Entry) -> Shard:
-        from ucl_dist.data.shards.beton import encode, write_beton
+    def _write(self, part: Part, rows: np.ndarray, entry: Entry) -> Shard:
+        from ucl_dist.data.shards.beton import encode
 
         images = self._images(part, rows, entry, lambda image: encode(image, self.data.jpeg_quality))
-        unnamed = aside(self.folder / part.name)
-        with replacing(unnamed) as partial:
-            write_beton(partial, images, labels, self.data.max_side)
-        # Named by content, so that a rebuild never changes a file under a run that is reading it.
-        content = digest([entry.content, self.data.max_side, self.data.jpeg_quality])
-        with writing(unnamed):
-            sha256 = file_digest(unnamed)
-            path = self.folder / f"{part.name}-{content[:12]}.beton"
-            if path.is_file() and file_digest(path) == sha256:
-                unnamed.unlink()
-            else:
-                unnamed.replace(path)
-        return Shard(path.name, path.stat().st_size, sha256, file_stamp(path))
+        return write_shard(self.folder, entry, images, self.data.max_side, self.data.jpeg_quality)
 
     def _images(self, part: Part, rows: np.ndarray, entry: Entry, encode: Callable[[np.ndarray], T]) -> Iterator[T]:
         """Yield what the threads `encode` of each image, and complete `entry` on the way."""
 
-        def read_batch(start: int) -> list[_Read | None]:
+        def read_batch(start: int) -> list[Read | None]:
             return [self._read(part.items[row], encode) for row in rows[start : start + BATCH]]
 
         content = hashlib.sha256(repr(entry.runs).encode())
@@ -170,11 +150,13 @@ class Scanner:
         entry.hashes = base64.b64encode(hashes).decode()
         entry.file_hashes = base64.b64encode(file_hashes).decode()
 
-    def _read(self, item: str | np.ndarray, encode: Callable[[np.ndarray], object]) -> _Read | None:
+    def _read(self, item: str | np.ndarray, encode: Callable[[np.ndarray], object]) -> Read | None:
         if isinstance(item, np.ndarray):
             content, image, levels = item.tobytes(), item, Levels()
         else:
             try:
+                if spooled := self.spool.get(item):
+                    return spooled
                 content = contents(item)
                 image, levels = decode_with_levels(content, reading_of(self.data, self.white))
             except MemoryError:
@@ -182,7 +164,27 @@ class Scanner:
             except Exception as error:  # decoders raise errors of many types
                 self.unreadable[item] = why_unreadable(error)
                 return None
-        return _Read(encode(image), image.size // 3, hashlib.sha256(content).digest(), pixel_hash(image), levels)
+        return Read(encode(image), image.size // 3, hashlib.sha256(content).digest(), pixel_hash(image), levels)
+
+
+def write_shard(folder: Path, entry: Entry, images: Iterable[Any], max_side: int, jpeg_quality: int) -> Shard:
+    """Write an entry's encoded images. Its content need only be known once they have all been taken."""
+    from ucl_dist.data.shards.beton import write_beton
+
+    name = f"{entry.split}-{entry.task:03d}"
+    unnamed = aside(folder / name)
+    with replacing(unnamed) as partial:
+        write_beton(partial, images, entry.labels, max_side)
+    # Named by content, so that a rebuild never changes a file under a run that is reading it.
+    content = digest([entry.content, max_side, jpeg_quality])
+    with writing(unnamed):
+        sha256 = file_digest(unnamed)
+        path = folder / f"{name}-{content[:12]}.beton"
+        if path.is_file() and file_digest(path) == sha256:
+            unnamed.unlink()
+        else:
+            unnamed.replace(path)
+    return Shard(path.name, path.stat().st_size, sha256, file_stamp(path))
 
 
 def pixel_hash(image: np.ndarray) -> bytes:

@@ -63,6 +63,9 @@ class Seen:
         with replacing(path) as partial, partial.open("wb") as file:
             np.savez_compressed(file, format=FORMAT, rows=self.rows, text=as_bytes, forgotten=self.forgotten)
 
+    def only(self, places: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[places], paths=self.paths[places])
+
     def with_files_of(self, newer: "Seen") -> Self:
         """Add files. A path keeps a row for each content that it has had, so that all of them can be forgotten."""
         is_kept = ~np.isin(versions(self.rows), versions(newer.rows))

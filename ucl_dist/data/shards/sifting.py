@@ -13,17 +13,18 @@ from ucl_dist.data.shards.examining import examine, stamped
 from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.data.shards.prepared import Past
 from ucl_dist.data.shards.seen import BLANK, ROW, SEEN, UNOPENED, UNREADABLE, Seen, holds_any, places_in, versions
+from ucl_dist.data.shards.spool import Spool
 from ucl_dist.data.sources.arrivals import FEWEST, LEFT_OUT, Arrival, gather, undated
 from ucl_dist.data.sources.catalog import UNLABELLED, Catalog, make_part
 from ucl_dist.runtime.console import printable, progress
-from ucl_dist.runtime.errors import RunError, UserError, listing
+from ucl_dist.runtime.errors import RunError, UserError, alike, listing
 from ucl_dist.runtime.storage import Pace
 
 log = logging.getLogger(__name__)
 
 FATES = ("new", *LEFT_OUT)
 NEW = FATES.index("new")
-NAMED = 10  # unreadable files that a message lists
+NAMED = 10  # folders that an error describes
 
 
 def needs_sifting(listed: Catalog, data: Data) -> bool:
@@ -53,9 +54,11 @@ class Sifter:
         edges = pairwise([0, *accumulate(len(folders[name]) for name in names)])
         self._spans = {name: slice(*edge) for name, edge in zip(names, edges, strict=True)}
         stream = [item for name in names for item in folders[name]]
-        tests = [part.items for part in listed.parts if part.split == "test" and isinstance(part.items, list)]
+        # The test images are needed to find their copies, and the bank's so that a path can be forgotten.
+        tests, bank = (_files_in(listed, split) if stream else [] for split in ("test", "bank"))
+        self._items: list[str] = [*stream, *tests, *bank]
         self._stream = len(stream)
-        self._items: list[str] = [*stream, *(item for items in tests if stream for item in items)]
+        self._tests = slice(len(stream), len(stream) + len(tests))
 
         self._known = Seen.load(self._cache).with_files_of(self._own) if stream else Seen()
         self._files = stamped(self._items, data)
@@ -66,7 +69,7 @@ class Sifter:
         self.unread = np.flatnonzero(places < 0)
         self._sort()
 
-    def read(self) -> None:
+    def read(self, spool: Spool | None) -> None:
         """Read the unknown files. What they hold is cached, also if this is interrupted."""
         rows = self._known.rows
         twins = np.concatenate([rows[rows["reading"] == self._files.rows["reading"][0]], self._learned])
@@ -74,7 +77,7 @@ class Sifter:
         done = 0
         try:
             with progress("Sifting images", len(self.unread)) as advance:
-                for count in examine(self._items, self._files, self.unread, twins, self._data):
+                for count in examine(self._items, self._files, self.unread, self._data, twins, spool):
                     done += count
                     advance(count)
                     if pace.is_due and done < len(self.unread):
@@ -101,19 +104,18 @@ class Sifter:
     def tell(self) -> None:
         """Log each arrival that is more than a folder of new pictures."""
         for arrival in self.arrivals:
-            if arrival != Arrival(arrival.folder, arrival.folder, arrival.new):
+            if not arrival.is_plain:
                 log.info("%s", printable(arrival.describe()))
         for warning in self._warnings():
             log.warning("%s", printable(warning))
 
     def _cache_files(self, places: np.ndarray) -> None:
         with suppress(RunError):  # a read-only folder has no cache
-            read = replace(self._files, rows=self._files.rows[places], paths=self._files.paths[places])
-            Seen.load(self._cache).with_files_of(read).save(self._cache)
+            Seen.load(self._cache).with_files_of(self._files.only(places)).save(self._cache)
 
     def _fates(self) -> np.ndarray:
         """Return the place in `FATES` of each file of the stream."""
-        rows, tests = np.split(self._files.rows, [self._stream])
+        rows = self._files.rows[: self._stream]
         is_undated = np.zeros(len(rows), bool)
         for name in self._undated:
             is_undated[self._spans[name]] = True
@@ -125,7 +127,7 @@ class Sifter:
             "learned": holds_any(rows, np.concatenate([self._learned["file"], self._learned["pixels"]])),
             "undated": is_undated,
             "blank": rows["kind"] == BLANK,
-            "test_copies": holds_any(rows, tests["pixels"]),
+            "test_copies": holds_any(rows, self._files.rows["pixels"][self._tests]),
             "repeated": is_copy,
         }
         return np.select(list(first_that_holds.values()), [FATES.index(fate) for fate in first_that_holds], NEW)
@@ -161,8 +163,7 @@ class Sifter:
         warnings = []
         paths = self._files.paths[self._unreadable]
         if len(paths):
-            lines = [f"  {path}: {self._files.reasons[path]}" for path in paths[:NAMED]]
-            lines += [f"  and {len(paths) - NAMED:,} more"] if len(paths) > NAMED else []
+            lines = alike({path: self._files.reasons[path] for path in paths})
             warnings.append("\n".join(["These cannot be read. Each joins an update once it is whole:", *lines]))
         folders = [arrival.folder for arrival in self.arrivals if arrival.undated]
         if folders:
@@ -171,6 +172,11 @@ class Sifter:
                 "To learn such a folder, name it by date too, or set data.folders=tasks."
             )
         return warnings
+
+
+def _files_in(listed: Catalog, split: str) -> list[str]:
+    parts = [part.items for part in listed.parts if part.split == split and isinstance(part.items, list)]
+    return [item for items in parts for item in items]
 
 
 def _rows_of(manifest: Manifest) -> np.ndarray:

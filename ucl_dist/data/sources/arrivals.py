@@ -37,6 +37,11 @@ class Arrival:
     undated: int = 0
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the folder is a task of new images, with nothing left out."""
+        return self == Arrival(self.folder, self.folder, self.new)
+
+    @property
     def is_rejected(self) -> bool:
         """Whether junk came, and too little else to train on."""
         return self.task is None and self.blank + self.repeated + self.unreadable + self.test_copies > 0
@@ -58,7 +63,8 @@ def new_tasks(tasks: dict[str, list[str]], data: Data) -> tuple[list[str], list[
 
 def undated(folders: Collection[str], known: Collection[str], data: Data) -> set[str]:
     """Return the folders that are no tasks, as `quarantine` is none among months."""
-    if data.folders == "tasks" or not any(map(DATE.match, [*known, *folders])):
+    are_all_tasks = data.folders == "tasks" or data.read.levels or data.read.tasks
+    if are_all_tasks or not any(map(DATE.match, [*known, *folders])):
         return set()
     return {name for name in folders if name not in known and not DATE.match(name)}
 
