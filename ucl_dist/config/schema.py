@@ -152,6 +152,10 @@ class Model(Section):
     """Views that BatchNorm normalises together, over all of a step's images. Default: all views."""
     frozen_statistics: bool = False
     """The backbone's BatchNorm normalises by the statistics that it starts with, in training too."""
+    trained_blocks: Count | None = None
+    """Train only this many of the backbone's last blocks, and what follows them. Default: all of it."""
+    whitening: bool = False
+    """End the encoder with a [linear map](continuing.md#the-map). It is the identity until an update fits it."""
     projector_hidden: Count | None = None
     """The projector's hidden width. Default: that of the objective's paper."""
     projector_dim: Annotated[int, Field(ge=2)] | None = None
@@ -214,6 +218,15 @@ class Optimizer(Section):
     """The share of that span over which the rate first rises from zero."""
 
 
+class Update(Section):
+    enabled: bool = False
+    """Make each task [an update](continuing.md#accepted-or-rejected): fit the map, then keep the best encoder."""
+    steps: Annotated[int, Field(ge=0)] = 60
+    """A task with fewer batches than this gets further passes. With 0, nothing is trained."""
+    passes: Count = 3
+    """The most passes that a small task gets in that way."""
+
+
 class Train(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is a GPU where there is one."""
@@ -269,6 +282,7 @@ class Config(Section):
     strategies: dict[str, SerializeAsAny[Options]] = Field({})
     memory: Memory = Memory()
     optimizer: Optimizer = Optimizer()
+    update: Update = Update()
     train: Train = Train()
     eval: Eval = Eval()
     history: History = History()
@@ -289,6 +303,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.update.enabled and not self.model.whitening:
+            raise ValueError("update.enabled=true fits the encoder's map, so it needs model.whitening=true")
+        if self.update.enabled and (self.joint or self.stream.order == "blurred"):
+            raise ValueError("updates take one task after another. To mix tasks, set update.enabled=false")
         count = self.views.count
         if self.model.bn_views and count % self.model.bn_views:
             raise ValueError(f"model.bn_views={self.model.bn_views} must divide views.count={count}")

@@ -31,7 +31,11 @@ def unused_keys(values: Tree, reads: Collection[str], joint: bool) -> dict[str, 
     def some_view_has(chance: str) -> bool:
         return any(value for key, value in values.items() if key.startswith("views.") and key.endswith(f".{chance}"))
 
+    updates = values["update.enabled"]
+    of_steps = [key for key in values if key.startswith("optimizer.")] + ["update.passes", "model.trained_blocks"]
     rules = [
+        (["data.guard", "update.steps", "update.passes"], not updates, "it is for update.enabled=true"),
+        (of_steps, updates and not values["update.steps"], "with update.steps=0 nothing is trained"),
         (["stream.blur"], values["stream.order"] != "blurred", "stream.order is not blurred"),
         (["stream.short_share"], not values["stream.short_tasks"], "there are no stream.short_tasks"),
         (["stream.shuffle", "stream.blur"], joint, "joint training shuffles all images"),

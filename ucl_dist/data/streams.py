@@ -1,5 +1,6 @@
 """The order in which images arrive, as a pure function of the seed."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,13 +22,19 @@ class Iteration:
     repeat: int
     task: int  # online, the task whose nominal span holds the batch's first image
     progress: tuple[int, int]  # iterations done and in all, in the span of a learning-rate schedule
+    comes_again: bool = False  # in a later pass of an update. Its images enter the memory once, in the last
 
 
 class Stream:
     """`iterations` is its length, and row i of the accuracy matrix is due once `ends[i]` iterations are done."""
 
-    def __init__(self, config: Config, tasks: list[np.ndarray], pauses: Sequence[int] = ()) -> None:
-        """`pauses` are the tasks that came after the stream had ended once, so that a batch began with them."""
+    def __init__(
+        self, config: Config, tasks: list[np.ndarray], pauses: Sequence[int] = (), has_labels: bool = True
+    ) -> None:
+        """`pauses` are the tasks that came after the stream had ended once, so that a batch began with them.
+
+        An update trains only if the run `has_labels`, since nothing else could tell whether that did harm.
+        """
         self._seed = config.seed
         self._spec = config.stream
         spec = self._spec
@@ -36,27 +43,30 @@ class Stream:
             raise UserError(f"stream.short_tasks names task {beyond[0]}, and the last is {len(tasks) - 1}.")
         chosen = [self._choose(ids, task) for task, ids in enumerate(tasks)]
         self.sizes = [len(ids) for ids in chosen]
-        self._online = spec.mode == "online"
+        self._updates = config.update.enabled
+        self._online = spec.mode == "online" and not self._updates
         self._shuffle = spec.shuffle or config.joint
-        # A span is what an epoch runs over: the whole stream online, and a task offline.
+        # A span is what an epoch runs over: the whole stream online, and a task offline or in an update.
         if self._online and not config.joint:
             self._spans = [self._line_up(chosen)]
         else:
             self._spans = [np.concatenate(chosen)] if config.joint else chosen
         self._lined_up = self._online and not config.joint
-        self._cuts = [_cuts(len(ids), spec.batch, span) for span, ids in enumerate(self._spans)]
+        trains = [not self._updates or (has_labels and config.update.steps and len(ids) > 1) for ids in self._spans]
+        self._cuts = [_cuts(len(ids), spec.batch, i) if trains[i] else [0] for i, ids in enumerate(self._spans)]
         if self._lined_up and pauses:
             edges = [sum(self.sizes[:task]) for task in (0, *pauses, len(tasks))]
             stretches = zip((0, *pauses), pairwise(edges), strict=True)
             starts = [a + cut for task, (a, b) in stretches for cut in _cuts(b - a, spec.batch, task)[:-1]]
             self._cuts = [[*starts, edges[-1]]]
-        lengths = [(len(cuts) - 1) * spec.epochs * spec.repeats for cuts in self._cuts]
+        self._passes = [_passes(config, len(cuts) - 1) for cuts in self._cuts]
+        lengths = [(len(cuts) - 1) * n * spec.repeats for cuts, n in zip(self._cuts, self._passes, strict=True)]
         self._starts = [0, *accumulate(lengths)]
         self._nominal_ends = list(accumulate(self.sizes))
         self._epoch: tuple[tuple[int, int], np.ndarray] | None = None
 
         self.iterations = self._starts[-1]
-        self.images = sum(self.sizes) * spec.epochs
+        self.images = sum(cuts[-1] * passes for cuts, passes in zip(self._cuts, self._passes, strict=True))
         self.ends = self._starts[1:]
         if self._online:
             self.ends = [bisect_right(self._cuts[0], end - 1) * spec.repeats for end in self._nominal_ends]
@@ -69,13 +79,19 @@ class Stream:
         epoch, batch = divmod((iteration - start) // repeats, len(cuts) - 1)
         ids = self.epoch(span, epoch)[cuts[batch] : cuts[batch + 1]]
         task = bisect_right(self._nominal_ends, cuts[batch]) if self._online else span
-        return Iteration(
-            ids, iteration // repeats, iteration % repeats, task, (iteration - start, self._starts[span + 1] - start)
-        )
+        progress = iteration - start, self._starts[span + 1] - start
+        comes_again = self._updates and epoch + 1 < self._passes[span]
+        return Iteration(ids, iteration // repeats, iteration % repeats, task, progress, comes_again)
+
+    def has_steps(self, span: int) -> bool:
+        return self._starts[span + 1] > self._starts[span]
+
+    def images_of(self, span: int) -> np.ndarray:
+        return self._spans[span]
 
     def batch_sizes(self) -> list[list[int]]:
         """Of all batches in order, span by span."""
-        return [np.diff(cuts).tolist() * self._spec.epochs for cuts in self._cuts]
+        return [np.diff(cuts).tolist() * passes for cuts, passes in zip(self._cuts, self._passes, strict=True)]
 
     def rows_due(self, iterations_done: int) -> int:
         return bisect_right(self.ends, iterations_done)
@@ -113,6 +129,14 @@ class Stream:
                 swap = np.flatnonzero(generator(self._seed, "blur", task).random(width) < chance)
                 earlier[-1 - swap], later[swap] = later[swap], earlier[-1 - swap]
         return np.concatenate(tasks)
+
+
+def _passes(config: Config, batches: int) -> int:
+    """Return the passes over a span of so many batches. An update gives a small task more of them."""
+    update = config.update
+    if not update.enabled or not batches:
+        return config.stream.epochs
+    return max(config.stream.epochs, min(update.passes, math.ceil(update.steps / (batches * config.stream.repeats))))
 
 
 def _cuts(count: int, batch: int, span: int) -> list[int]:

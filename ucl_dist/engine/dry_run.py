@@ -45,7 +45,7 @@ class DryRun:
     def __init__(self, config: Config, parts: Parts, manifest: Manifest, device_type: str, precision: str) -> None:
         self.config = config
         self.samples = select(manifest, config)
-        self.stream = Stream(config, self.samples.train)
+        self.stream = Stream(config, self.samples.train, has_labels=bool(self.samples.classes))
         self.failures: set[str] = set()  # hooks that need values, and so are left out
         self._parts = parts
         self._manifest = manifest
@@ -84,8 +84,10 @@ class DryRun:
 
     def step_cost(self, ranks: int, micro_batch: int | None) -> StepCost:
         """The work of the largest step, and the peak of the costliest."""
+        if not self.stream.iterations:
+            return StepCost(0, 0, 0, 0, 0)
         if (ranks, micro_batch) not in self._costs:
-            largest = max(map(max, self.stream.batch_sizes()))
+            largest = max(size for sizes in self.stream.batch_sizes() for size in sizes)
             cost = self._cost(ranks, micro_batch, largest, min(self.config.memory.capacity, self.stream.images))
             if micro_batch and cost.crops > micro_batch * ranks:
                 # A step of `micro_batch` crops a rank recomputes nothing, and may well take more. A run has smaller
@@ -149,7 +151,7 @@ class DryRun:
                     planned[span, size, held] = trainer.plan_batch(self.stream.at(iterations), held)
                 steps += len(planned[span, size, held])
                 crops += sum(planned[span, size, held])
-                arrived += size
+                arrived += 0 if self.stream.at(iterations).comes_again else size
                 iterations += config.stream.repeats
         return steps, crops
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ucl_dist.config import Config
 from ucl_dist.data.views.pixels import Images, Pixels, upload
-from ucl_dist.data.views.recipes import central_recipes
+from ucl_dist.data.views.recipes import DRAWS, central_recipes, random_recipes
 from ucl_dist.data.views.render import render
 from ucl_dist.engine.ranks import Ranks
 
@@ -45,7 +45,11 @@ def central_features(network: nn.Module, images: Images, config: Config, ranks: 
     """[images, width] in at least fp32. With `mixed`, the network runs in the precision of `ranks`."""
     dtype = ranks.compute_dtype if mixed else ranks.dtype
     crops = render(images, central_recipes(images, config.eval.crop), config.views, config.data.size, dtype)
-    with ranks.autocast(mixed), tensor_cores():
+    return _features(network, crops, ranks)
+
+
+def _features(network: nn.Module, crops: Tensor, ranks: Ranks) -> Tensor:
+    with ranks.autocast(crops.dtype != ranks.dtype), tensor_cores():
         return network(crops).to(ranks.dtype)
 
 
@@ -85,3 +89,30 @@ class Embedder:
         shares = [np.arange(rank, len(ids), self.ranks.size) for rank in range(self.ranks.size)]
         features = self.ranks.gather(self.embed_share(network, ids, poll), [len(share) for share in shares])
         return features[upload(np.argsort(np.concatenate(shares)), features.device)]
+
+    def plain_and_augmented(
+        self, network: nn.Module, ids: np.ndarray, rng: np.random.Generator, poll: Callable[[], None]
+    ) -> Iterator[Tensor]:
+        """Yield [images, 2, width] batch by batch on every rank: of the central crop, and of a training view.
+
+        The network is in evaluation mode, and in the precision of training. An image's view depends on `rng` and on its
+        place in `ids` alone.
+        """
+        config = self.config
+        ranks = self.ranks
+        size = config.eval.batch * ranks.size
+        views = config.views.spans(config.data.size)[0].views
+        for start in range(0, len(ids), size):
+            poll()
+            batch = ids[start : start + size]
+            draws = rng.random((len(batch), DRAWS))
+            shares = np.array_split(np.arange(len(batch)), ranks.size)
+            own = shares[ranks.rank] if len(shares[ranks.rank]) else shares[0]
+            images = self.pixels.get(batch[own])
+            self.pixels.prefetch(np.array_split(ids[start + size : start + 2 * size], ranks.size)[ranks.rank])
+            with torch.no_grad(), evaluating(network):
+                plain = central_features(network, images, config, ranks, mixed=True)
+                recipes = random_recipes(draws[own], images, views)
+                moved = _features(network, render(images, recipes, views, config.data.size, ranks.compute_dtype), ranks)
+            counts = [len(share) for share in shares]
+            yield ranks.gather(torch.stack([plain, moved], 1)[: counts[ranks.rank]], counts)

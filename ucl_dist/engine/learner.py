@@ -12,7 +12,9 @@ from ucl_dist.config import Config
 from ucl_dist.config.schema import Model
 from ucl_dist.engine.cpu import avoid_narrow_strides, avoid_single_columns
 from ucl_dist.engine.hooks import Hooks
+from ucl_dist.models import whitening
 from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, check_backbone, structure
+from ucl_dist.models.blocks import freeze_all_but_last
 from ucl_dist.models.description import Description, Methods, Network, Part
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
@@ -61,12 +63,16 @@ class Learner(nn.Module):
         if config.model.frozen_statistics:
             for layer in batch_norms(self.backbone):
                 layer.eval()
-        self._as_built = structure(self.backbone)
         self._from_plugins = from_plugins(config, registry)
         self.width, self.has_dropout = check_backbone(self.backbone, config.model.backbone, config.data.size)
         smallest = config.views.spans(config.data.size)[-1].size
         if network.any_size and check_backbone(self.backbone, config.model.backbone, smallest).width != self.width:
             raise UserError(f"The backbone {config.model.backbone} gives smaller views features of another width.")
+        if config.model.trained_blocks:
+            freeze_all_but_last(self.backbone, config.model.trained_blocks)
+        if config.model.whitening:
+            whitening.attach(self.backbone, network, self.width)
+        self._as_built = structure(self.backbone)
         seed_torch(config.seed, "objective")
         self.objective = registry.objectives[config.objective.name](config.objective, self)
         self.policy = None if config.memory.policy == "none" else registry.policies[config.memory.policy]()
@@ -74,6 +80,10 @@ class Learner(nn.Module):
         for name, options in config.strategies.items():
             seed_torch(config.seed, f"strategy {name}")
             self.strategies[name] = registry.strategies[name](options, self)
+        if config.model.whitening and not hasattr(self.encoder, whitening.NAME):
+            raise UserError(
+                "model.whitening=true ends the backbone with a map, and a method here replaces the backbone."
+            )
 
     @property
     def hooks(self) -> list[Hooks]:

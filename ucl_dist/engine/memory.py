@@ -120,6 +120,11 @@ class Memory:
                 raise UserError(f"memory.policy={self.spec.policy} must keep ascending slots, within the capacity.")
             self.keep(slots)
 
+    def withdraw(self) -> None:
+        """Drop the arriving batch as if it had not come, since it will come again."""
+        self.offered -= self.fresh
+        self.keep(np.arange(len(self) - self.fresh))
+
     def newest(self) -> np.ndarray:
         """As many of the last slots as fit."""
         return np.arange(len(self))[-self.capacity :]

@@ -167,6 +167,7 @@ class Optimiser:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.inner.state.clear()
         for key, tensor in state.items():
             name, _, entry = key.partition(":")
             parameter = self._model.get_parameter(name)

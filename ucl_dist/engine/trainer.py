@@ -128,7 +128,9 @@ class Trainer:
             self.optimiser.clear_gradients()
             self.memory.observe(step.crops["main"].ids, step.embeddings)
         self.rows = 0
-        if step.last_repeat:
+        if step.last_repeat and iteration.comes_again:
+            self.memory.withdraw()
+        elif step.last_repeat:
             self.memory.prune(step)
         if step.task is not None and done == total - 1:
             with torch.no_grad():
@@ -258,6 +260,15 @@ class Trainer:
             "trainer": extras,
         }
         return {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
+
+    def go_back(self, earlier: dict[str, Tensor], keep_memory: bool) -> None:
+        """Undo the steps since that state. Modules that a method has added since then stay as they are."""
+        kept = ("learner/", "memory/") if keep_memory else ("learner/",)
+        now = {name: tensor.cpu() for name, tensor in self.state_dict().items() if name.startswith(kept)}
+        then = {name: tensor for name, tensor in earlier.items() if not (keep_memory and name.startswith("memory/"))}
+        self._last_gradient = None
+        self.load_state_dict({**now, **then})
+        self.encoding.graphs.forget()  # they would update the optimiser's old tensors
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         def part(prefix: str) -> dict[str, Tensor]:

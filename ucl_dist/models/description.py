@@ -16,7 +16,7 @@ from ucl_dist.data.sources.decode import Reading
 # These keys of `model` decide how a network is started or trained. All the others decide what it computes.
 TRAINING_KEYS = {
     *("pretrained", "weights", "weights_prefix", "weights_checksum", "zero_residual"),
-    *("bn_views", "frozen_statistics", "projector_hidden", "projector_dim", "predictor_hidden"),
+    *("bn_views", "frozen_statistics", "trained_blocks", "projector_hidden", "projector_dim", "predictor_hidden"),
 }
 # The config key that each field of `Preprocessing` comes from. Only `white` has none, since the data decides it.
 CONFIG_KEYS = {
@@ -52,8 +52,12 @@ class Network(Section):
         return "".join(self.model.backbone.partition("/")[:2]) in backbones
 
     def config_keys(self) -> Tree:
-        """Return the keys of the `model` section that decide what the network computes."""
-        return flatten(self.model.model_dump(mode="json", exclude=TRAINING_KEYS), "model.")
+        """Return the keys of the `model` section that decide what the network computes.
+
+        A network without a map says nothing of one, since a new map changes no feature.
+        """
+        left_out = TRAINING_KEYS if self.model.whitening else {*TRAINING_KEYS, "whitening"}
+        return flatten(self.model.model_dump(mode="json", exclude=left_out), "model.")
 
 
 class Preprocessing(Section):

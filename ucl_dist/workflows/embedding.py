@@ -1,5 +1,6 @@
 """`ucl-dist embed`: the features of any number of images, in bounded memory."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -25,8 +26,11 @@ from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.encoder import load_from_run
-from ucl_dist.workflows.npz_writer import spooling
+from ucl_dist.workflows.index_maps import route
+from ucl_dist.workflows.npz_writer import Spool, spooling
 from ucl_dist.workflows.stored_run import MAY_CHANGE, note_revisions, stored_config
+
+log = logging.getLogger(__name__)
 
 SORTED = 200_000  # a folder's files are put in order this many at a time
 BATCHES = 8  # that each rank takes in a round
@@ -38,13 +42,16 @@ def embed(
     path: Path,
     source: Path,
     out: Path,
-    task: str | int = "last",
+    task: str | int = "accepted",
     overrides: Sequence[str] = (),
     plugins: Sequence[Path] = (),
     own_process: bool = True,
+    space: str | int | None = None,
 ) -> Path:
     """The main rank lists the images and writes. All ranks read and encode them, round by round.
 
+    With `space`, the features are mapped into that task's. An image that cannot be read costs none of the others: they
+    are written, and then it is an error unless `data.skip_unreadable` is set.
     Only in a process of our own, and never in a user's notebook, is the C library's allocator tuned.
     """
     if out.suffix != ".npz":
@@ -54,12 +61,16 @@ def embed(
     run = Run(path)
     config = stored_config(run, None, overrides, plugins, (*MAY_CHANGE, "train.precision"))
     name = run.encoder_name(task)
+    target = name if space is None else run.encoder_name(space)
+    way = route(run, name, target)
     note_revisions(run)
     ranks = Ranks(config.train)
     if own_process:
         keep_freed_memory(True)
     encoder = load_from_run(run, name, plugins, config)
     notes = {"run": run.record()["id"], "encoder": name, "checksum": encoder.checksum, "precision": ranks.precision}
+    if target != name:
+        notes.update(encoder=target, checksum=load_from_run(run, target, plugins, config).checksum, mapped_from=name)
     reading = encoder.description.preprocessing.reading
     backbone = encoder.backbone
     place(backbone, ranks.device, ranks.dtype)
@@ -79,10 +90,24 @@ def embed(
                 encoded = []
                 _check_finite(rows, batch.ends, ranks)
                 if spool:
-                    spool.add(rows[:, :-1], batch.ends, rows[:, -1] == 0)
-        if spool:
-            spool.write(out, notes, source)
+                    spool.add(way(rows[:, :-1]), batch.ends, rows[:, -1] == 0)
+        unreadable = ranks.on_main(lambda: spool and _write(spool, out, notes, source, reading))
+    if unreadable and not config.data.skip_unreadable:
+        raise UserError(f"{unreadable}\nReplace or remove them, or accept that with data.skip_unreadable=true.")
+    if unreadable:
+        log.warning("%s", unreadable)
     return out
+
+
+def _write(spool: Spool, out: Path, notes: dict[str, str], source: Path, reading: Reading) -> str | None:
+    """Return what there is to say of the images that were left out, if any were."""
+    count, first = spool.skipped
+    found = None if first is None else _read(first, reading)
+    why = f" {found}" if isinstance(found, UserError) else ""
+    if not spool.images:
+        raise UserError(f"{source} holds no images that can be read.{why}")
+    spool.write(out, notes)
+    return f"Left out {count:,} unreadable images, which `skipped` lists. {out} has all others.{why}" if count else None
 
 
 def _items(source: Path) -> Iterator[str]:
@@ -122,7 +147,6 @@ class _Loader:
 
     def __init__(self, config: Config, reading: Reading, device: torch.device) -> None:
         self._reading = reading
-        self._may_skip = config.data.skip_unreadable
         self._device = device
         self._decoders = ThreadPoolExecutor(config.data.workers or cores_per_rank())
         self._packers = ThreadPoolExecutor(AHEAD)
@@ -137,7 +161,8 @@ class _Loader:
             pool.shutdown(cancel_futures=True)
 
     def _read(self, items: list[str]) -> list[np.ndarray | None]:
-        return [_read(item, self._reading, self._may_skip) for item in items]
+        found = [_read(item, self._reading) for item in items]
+        return [None if isinstance(one, UserError) else one for one in found]
 
     def _packed(self, jobs: list[Future[list[np.ndarray | None]]]) -> tuple[Images, np.ndarray]:
         arrays = [array for job in jobs for array in job.result()] or [None]
@@ -147,14 +172,12 @@ class _Loader:
         return images, np.array([array is None for array in arrays])
 
 
-def _read(item: str, reading: Reading, may_skip: bool) -> np.ndarray | None:
+def _read(item: str, reading: Reading) -> np.ndarray | UserError:
     try:
         with reading_image(item):
             return decode(contents(item), reading)
     except UserError as error:
-        if not may_skip:
-            raise UserError(f"{error}\nReplace or remove it, or set data.skip_unreadable=true.") from error
-        return None
+        return error
 
 
 def _encoded(backbone: nn.Module, config: Config, ranks: Ranks, images: Images, was_skipped: np.ndarray) -> Tensor:

@@ -1,8 +1,10 @@
 """The one way from a saved encoder to a network that gives its features."""
 
+import io
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -22,13 +24,14 @@ from ucl_dist.experiments.encoder_files import SavedEncoder, read_from_run
 from ucl_dist.experiments.loading import checked
 from ucl_dist.experiments.registry import TABLES, Registry
 from ucl_dist.experiments.runs import Run
+from ucl_dist.models import whitening
 from ucl_dist.models.backbones import build_backbone, takes
 from ucl_dist.models.description import Description, Methods, Preprocessing
 from ucl_dist.models.weights import State, fitted, load_whole
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.stored_run import needs_plugin
 
-Picture = str | Path | Image.Image
+Picture = str | Path | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 
 class Encoder(nn.Module):
@@ -43,10 +46,15 @@ class Encoder(nn.Module):
         return self.backbone(images)
 
     def preprocess(self, images: Picture | Iterable[Picture]) -> Tensor:
-        """Return image files or Pillow images as evaluation sees them, on the backbone's device."""
+        """Return images as evaluation sees them, on the backbone's device.
+
+        An image is a file's path or its bytes, a Pillow image, or an array of [height, width] or [height, width, bands]
+        with red first. An array of four dimensions is a batch.
+        """
         steps = self.description.preprocessing
         weight = next(self.parameters())
-        arrays = [self._pixels(one) for one in ([images] if isinstance(images, Picture) else images)]
+        is_batch = images.ndim == 4 if isinstance(images, np.ndarray) else not isinstance(images, Picture)
+        arrays = [self._pixels(one) for one in cast(Iterable[Picture], images if is_batch else [images])]
         if not arrays:
             raise UserError("There are no images to preprocess.")
         packed = pack(arrays, torch.device("cpu"))
@@ -70,9 +78,31 @@ class Encoder(nn.Module):
         return checkpoints.checksum(weights, self.description.model_dump(mode="json", exclude_defaults=True))
 
     def _pixels(self, image: Picture) -> np.ndarray:
-        with reading_image(image):
-            source = image if isinstance(image, Image.Image) else Path(image).expanduser().read_bytes()
-            return decode(source, self.description.preprocessing.reading)
+        with reading_image(image if isinstance(image, str | Path) else f"the {type(image).__name__} object"):
+            return decode(_decodable(image), self.description.preprocessing.reading)
+
+
+def _decodable(image: Picture) -> bytes | Image.Image:
+    if isinstance(image, str | Path):
+        return Path(image).expanduser().read_bytes()
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, Image.Image):
+        return image
+    if not isinstance(image, np.ndarray):
+        raise ValueError("it is no path, bytes, Pillow image or NumPy array")
+    bands = image.shape[2] if image.ndim == 3 else 1
+    if image.ndim not in (2, 3) or (len(image) in (1, 3) and bands > 4):
+        raise ValueError(f"its shape is {list(image.shape)}, and an image is [height, width] or [height, width, bands]")
+    values = image[..., 0] if image.shape[2:] == (1,) else image
+    if values.dtype == np.uint8 and bands <= 4:
+        return Image.fromarray(values)
+    import tifffile
+
+    # Deep values and further bands are then read exactly as a file's are.
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, photometric="minisblack", planarconfig="contig" if bands > 1 else None)
+    return file.getvalue()
 
 
 def build_encoder(saved: SavedEncoder, plugins: Sequence[Path], preprocessing: Preprocessing | None = None) -> Encoder:
@@ -108,6 +138,8 @@ def _blank(saved: SavedEncoder, plugins: Sequence[Path]) -> nn.Module:
         backbone = _as_its_methods_made_it(saved, methods, plugins)
     else:
         backbone = build_backbone(registry.backbone(network.model), network)
+        if network.model.whitening:
+            whitening.attach(backbone, network, len(saved.weights[f"{whitening.NAME}.mean"]))
     return backbone.to(next(x.dtype for x in saved.weights.values() if x.is_floating_point())).eval()
 
 

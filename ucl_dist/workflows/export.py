@@ -48,7 +48,8 @@ def load_model():
     with safe_open(HERE / "backbone.safetensors", "pt") as file:
         if STEPS["checksum"] != CHECKSUM or CHECKSUM not in str(file.metadata()):
             raise RuntimeError("The files in this folder are of different encoders. Export it again.")
-        model.load_state_dict({{name: file.get_tensor(name) for name in file.keys()}})
+        state = {{name: file.get_tensor(name) for name in file.keys()}}
+{map}    model.load_state_dict(state)
     return model.eval()
 
 
@@ -63,10 +64,18 @@ def preprocess(image):
 
 # The rest reads a file as training did.{decoding}'''
 
+# For an encoder that ends with a map. The other `whitening.` tensors are the sums that the map was fitted from.
+MAP = """\
+    for name in ("mean", "matrix"):
+        model.register_buffer(f"whitening_{name}", state[f"whitening.{name}"], persistent=False)
+    model.register_forward_hook(lambda net, _, features: (features - net.whitening_mean) @ net.whitening_matrix)
+    state = {name: tensor for name, tensor in state.items() if not name.startswith("whitening.")}
+"""
+
 
 def export(
     path: Path,
-    task: str | int = "last",
+    task: str | int = "accepted",
     out: Path | None = None,
     embeddings: bool = False,
     on: str | None = None,
@@ -139,7 +148,8 @@ def _script(description: Description, checksum: str, registry: Registry) -> str 
         return None
     build = "\n".join(f"    {line}" for line in kind.source(kind.spec_of(description.network)))
     decoding = inspect.getsource(decode).partition("\n")[2]
-    return SNIPPET.format(first_line=FIRST_LINE, decoding=decoding, build=build, checksum=checksum)
+    map_ = MAP if description.network.model.whitening else ""
+    return SNIPPET.format(first_line=FIRST_LINE, decoding=decoding, build=build, map=map_, checksum=checksum)
 
 
 def _embeddings(encoder: Encoder, data: Opened) -> dict[str, Any]:

@@ -4,14 +4,13 @@ import json
 import logging
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import clearing_partials, replacing
 
 log = logging.getLogger(__name__)
@@ -37,10 +36,13 @@ class Spool:
         self._counts = dict.fromkeys(self._texts, 0)
         self._longest = 1
         self._width = 0
+        self._first_skipped: str | None = None
 
     def add(self, features: np.ndarray, items: list[str], was_read: np.ndarray) -> None:
         self._features.write(features[was_read].astype("<f4").tobytes())
         self._width = features.shape[1]
+        if self._first_skipped is None and not was_read.all():
+            self._first_skipped = items[was_read.argmin()]
         self._longest = max(self._longest, *map(len, items))
         for name, wanted in (("paths", was_read), ("skipped", ~was_read)):
             self._texts[name].write(json.dumps([items[i] for i in np.flatnonzero(wanted)]).encode() + b"\n")
@@ -48,29 +50,36 @@ class Spool:
         if self._counts["paths"] // 100_000 > (self._counts["paths"] - was_read.sum()) // 100_000:
             log.info("Embedding: %s images", f"{self._counts['paths']:,}")
 
-    def write(self, out: Path, notes: dict[str, str], source: Path) -> None:
-        count = self._counts["paths"]
-        if not count:
-            raise UserError(f"{source} holds no images that can be read.")
+    @property
+    def images(self) -> int:
+        return self._counts["paths"]
+
+    @property
+    def skipped(self) -> tuple[int, str | None]:
+        """How many images were left out, and the first of them."""
+        return self._counts["skipped"], self._first_skipped
+
+    def write(self, out: Path, notes: dict[str, str]) -> None:
+        count = self.images
         text = f"<U{self._longest}"
         for file in (self._features, *self._texts.values()):
             file.seek(0)
         with zipfile.ZipFile(self._target, "w") as archive:
-            _write_array(
-                archive, "features", "<f4", (count, self._width), iter(lambda: self._features.read(2**24), b"")
-            )
+            write_array(archive, "features", "<f4", (count, self._width), iter(lambda: self._features.read(2**24), b""))
             for name, lines in self._texts.items():
                 pieces = (np.array(json.loads(line), text).tobytes() for line in lines)
-                _write_array(archive, name, text, (self._counts[name],), pieces)
-            for name, value in {"format": FORMAT, **notes}.items():
-                array = np.array(value)
-                _write_array(archive, name, array.dtype.str, (), [array.tobytes()])
-        if self._counts["skipped"]:
-            log.warning("Left out %d unreadable images. `skipped` lists them.", self._counts["skipped"])
+                write_array(archive, name, text, (self._counts[name],), pieces)
+            write_notes(archive, {"format": FORMAT, **notes})
         log.info("Wrote %s: %s images, %d features each, from %s.", out, f"{count:,}", self._width, notes["encoder"])
 
 
-def _write_array(
+def write_notes(archive: zipfile.ZipFile, notes: Mapping[str, object]) -> None:
+    for name, value in notes.items():
+        array = np.array(value)
+        write_array(archive, name, array.dtype.str, (), [array.tobytes()])
+
+
+def write_array(
     archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable[bytes]
 ) -> None:
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

@@ -1,9 +1,10 @@
-# Ours, for pretrained weights: SimCLR's loss, a low AdamW rate, frozen BatchNorm statistics and replay.
-replaces: [objective, views, optimizer, memory, strategies.replay]
-objective: {name: simclr}
-model: {bn_views: null, zero_residual: false, frozen_statistics: true}
-views: {count: 2, area: [0.35, 1], interpolation: bicubic}
-optimizer: {name: adamw, lr: 1e-4, relative_lr: 6e-4, head_lr: 1e-3, weight_decay: 1e-4}
-memory: {policy: reservoir, capacity: 1024}
+# Ours, for pretrained weights: `whiten`, then training of the last blocks through that map, kept only if it is better.
+replaces: [objective, views, optimizer, memory, strategies.replay, update]
+objective: {name: adapt}
+update: {enabled: true}
+model: {bn_views: null, zero_residual: false, frozen_statistics: true, whitening: true, trained_blocks: 2}
+views: {count: 2, area: [0.5, 1], flip: 0, interpolation: bicubic}
+optimizer: {name: adamw, lr: 4e-4, weight_decay: 1e-4, schedule: cosine, warmup: 0.1}
+memory: {policy: reservoir, capacity: 1024, batch: 8}
 strategies: {replay: {}}
-stream: {epochs: 1, repeats: 1}
+stream: {batch: 40, epochs: 1, repeats: 1}
