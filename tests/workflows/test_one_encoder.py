@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -14,6 +15,7 @@ import ucl_dist
 from tests.images import picture, write_classes
 from tests.stored.make import scored_features
 from tests.tiny import Tiny, rescore
+from tests.workflows.verdicts import always
 from ucl_dist.cli import main
 from ucl_dist.engine import checkpoints
 from ucl_dist.runtime.errors import UserError
@@ -55,6 +57,8 @@ NETWORKS = {
     "plug-in": ("plugins=[mine.py]", "model.backbone=small", "model.args.gap=2"),
     "columns": ("pnn",),
     "map after the backbone": ("plugins=[mine.py]", "objective.name=projected"),
+    "whitened": (*VIT, "model.args.patch_size=4", "adapt"),
+    "whitened sequence": ("plugins=[mine.py]", "model.backbone=small", "model.args.gap=2", "adapt"),
 }
 REPLACED = ("columns", "map after the backbone")
 # Each case takes every second of these, and the next case takes the others.
@@ -94,7 +98,7 @@ def test_every_way_out_gives_the_features_that_were_scored(name, scans, tmp_path
     number = list(NETWORKS).index(name)
     preparing = np.random.default_rng(number // 2).permutation(PREPARING)[number % 2 :: 2].tolist()
     tiny = Tiny(scans, tmp_path)
-    with scored_features() as found:
+    with scored_features() as found, always("trained"):
         tiny.train(*SHORT, *NETWORKS[name], *preparing)
     scored = found[-1]
     paths = sorted(scans.glob("test/*/*.png"))
@@ -106,7 +110,7 @@ def test_every_way_out_gives_the_features_that_were_scored(name, scans, tmp_path
     encoders = {source: ucl_dist.load_encoder(source, plugins=plugins) for source in ("run", "shipped")}
     ways = {"export --embeddings": exported["test_features"], "embed": embedded["features"]}
     ways.update((f"load_encoder({source})", features_of(encoder, paths)) for source, encoder in encoders.items())
-    if name not in (*REPLACED, "plug-in"):
+    if name not in (*REPLACED, "plug-in", "whitened sequence"):
         script = runpy.run_path("shipped/load.py")
         ways["load.py"] = script["load_model"]()(torch.stack([*map(script["preprocess"], paths)])).detach().numpy()
     if name not in REPLACED:
@@ -117,6 +121,24 @@ def test_every_way_out_gives_the_features_that_were_scored(name, scans, tmp_path
 
     stamps = {str(exported["checksum"]), str(embedded["checksum"]), *(one.checksum for one in encoders.values())}
     assert stamps == {json.loads((out / "preprocessing.json").read_text())["checksum"]}
+
+
+def test_preprocess_takes_bytes_arrays_and_pillow_images_as_it_takes_their_file(scans, tmp_path):
+    Tiny(scans, tmp_path).train(*SHORT, "train.stop_after=0")
+    preprocess = ucl_dist.load_encoder("run", "untrained").preprocess
+    colours = picture(0, 9, 14)
+    files = {"colour.png": colours, "gray.png": colours[..., 0], "deep.tif": colours.astype(np.uint16) * 16}
+    files["alpha.png"] = np.dstack([colours, colours[..., :1]])
+    for name, values in files.items():
+        tifffile.imwrite(name, values) if name.endswith("tif") else Image.fromarray(values).save(name)
+        content = Path(name).read_bytes()
+        for image in (content, bytearray(content), values, Image.open(name)):
+            assert preprocess(image).equal(preprocess(name)), (name, type(image))
+    assert preprocess(np.stack([colours, colours])).equal(preprocess(["colour.png", colours]))
+    torch.testing.assert_close(preprocess(colours / 255), preprocess(colours))
+    for wrong, words in ((colours.transpose(2, 0, 1), "its shape is"), (b"text", "bytes object"), ([3], "no path")):
+        with pytest.raises(UserError, match=words):
+            preprocess(wrong)
 
 
 def test_a_start_that_cannot_give_the_saved_features_says_how_it_differs(tiny, messages):
@@ -202,10 +224,10 @@ def test_a_vit_takes_another_size_as_timm_resizes_it_and_a_mixer_refuses(tiny):
         ucl_dist.embed("mixer", tiny.root / "test", "out.npz", "data.size=64", task="untrained")
 
 
-def test_the_onnx_file_pads_as_training_did_and_has_a_stamp_and_no_local_paths(tiny):
+def test_the_onnx_file_pads_and_maps_as_training_did_and_has_a_stamp_and_no_local_paths(tiny):
     onnx, onnxruntime, _ = (pytest.importorskip(name) for name in ("onnx", "onnxruntime", "timm"))
-    with scored_features() as found:
-        tiny.train(*SHORT, *NETWORKS["vit that pads"])
+    with scored_features() as found, always("map"):
+        tiny.train(*SHORT, *NETWORKS["vit that pads"], "model.whitening=true", "update.enabled=true")
     assert main(["export", "run", "--onnx", "--out", "shipped"]) == 0
     encoder = ucl_dist.load_encoder("run")
     session = onnxruntime.InferenceSession("shipped/backbone.onnx")

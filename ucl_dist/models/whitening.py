@@ -50,7 +50,7 @@ class Whitening(nn.Identity):
             return (features.to(self.matrix.dtype) - self.mean) @ self.matrix
 
     def add(self, batches: Iterable[Tensor]) -> None:
-        """Add unmapped features to the sums. Each batch is [images, 2, width]: an image, and an augmented view of it."""
+        """Add unmapped features to the sums. Each batch is [images, 2, width]: an image, and an augmented view."""
         count = int(self.count)
         total = self.total.to(torch.float64, copy=True)
         scatter = self.scatter.to(torch.float64, copy=True)

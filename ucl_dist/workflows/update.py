@@ -155,7 +155,7 @@ class Update:
         return whitening
 
     def _refitting_views(self, network: nn.Module, task: int, first: Tensor | None = None) -> Tensor:
-        """Return [images, 2, width] for a sample of the task and the memory. `first` has the task's, if they are known."""
+        """Return [images, 2, width] for a sample of the task and the memory. `first` has the task's, if known."""
         own = self._images(task)
         count = int(np.clip(len(own), FEWEST_REFITTED, MOST_REFITTED))
         remembered = np.setdiff1d(self._trainer.memory.ids, own)
