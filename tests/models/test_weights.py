@@ -144,10 +144,12 @@ def test_only_the_folder_benchmarks_adapt_and_only_if_no_objective_is_named():
     ]
 
 
+ADAMW = ("simclr", "optimizer.name=adamw", "optimizer.lr=1e-4", "optimizer.head_lr=1e-3", "train.precision=fp64")
+ADAMW += ("optimizer.schedule=constant", "optimizer.warmup=0")
+
+
 def test_adamw_is_pytorchs_with_a_rate_for_the_heads(tiny):
-    with tiny.trainer(
-        "adapt", "train.precision=fp64", "optimizer.weight_decay=0.1", "optimizer.relative_lr=null"
-    ) as run:
+    with tiny.trainer(*ADAMW, "optimizer.weight_decay=0.1") as run:
         ours = dict(run.learner.named_parameters())
         theirs = {name: weight.detach().clone() for name, weight in ours.items()}
         spec = run.learner.config.optimizer
@@ -174,7 +176,7 @@ def test_adamw_is_pytorchs_with_a_rate_for_the_heads(tiny):
 
 
 def test_small_weights_take_small_steps(tiny):
-    with tiny.trainer("adapt", "train.precision=fp64", "optimizer.weight_decay=0") as run:
+    with tiny.trainer(*ADAMW, "optimizer.relative_lr=6e-4", "optimizer.weight_decay=0") as run:
         weights = run.learner.backbone.conv1.weight, run.learner.backbone.bn1.weight, run.learner.backbone.bn1.bias
         weights[0].data *= 0.01 / weights[0].data.square().mean().sqrt()
         before = [weight.detach().clone() for weight in weights]

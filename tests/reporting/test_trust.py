@@ -102,7 +102,8 @@ def test_two_orders_of_presets_that_give_two_memories_get_two_names(tiny, capsys
 def test_adapt_is_named_with_the_strategy_that_replaces_its_replay():
     plain, other = (identity.experiment(load_config(["quickstart", "adapt", *more], [])) for more in ([], ["cla_e"]))
     assert (plain["method"], other["method"]) == ("adapt", "adapt+cla_e")
-    assert identity.method_name({**other, "method": "adapt"}) == "adapt+cla_e"  # as release 0.5 recorded it
+    as_recorded = {**other, "method": "adapt", "objective.name": "simclr"}  # by release 0.5
+    assert identity.method_name(as_recorded) == "adapt+cla_e"
 
 
 def test_chaudhrys_forgetting_looks_from_a_tasks_training_to_the_last_row_but_one():

@@ -85,7 +85,7 @@ def features_of(encoder, paths):
 def start_from(source, tiny, *words):
     """Return the features that a run which names only its starting weights scores before its first step."""
     keys = [f"data.root={tiny.root}", "data.tasks=3", "data.loader=direct", "train.device=cpu", "train.stop_after=0"]
-    keys += ["stream.batch=4", "model.projector_hidden=4", "model.projector_dim=4", f"run_dir=from-{source}"]
+    keys += ["stream.batch=4", f"run_dir=from-{source}"]
     with scored_features() as found:
         train(ucl_dist.load_config("folder_split", *keys, f"model.weights={source}", *words))
     return found[0]

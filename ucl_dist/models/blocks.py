@@ -19,7 +19,7 @@ def blocks(network: nn.Module) -> list[nn.Module]:
         if module in stacked and not isinstance(module, STACKS) and any(True for _ in module.children()):
             kinds[type(module)].append(module)
     large = [alike for alike in kinds.values() if 2 * sum(map(_size, alike)) >= _size(network)]
-    layers = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    layers: list[nn.Module] = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
     return max(large, key=len, default=layers)
 
 

@@ -50,8 +50,7 @@ def embed(
 ) -> Path:
     """The main rank lists the images and writes. All ranks read and encode them, round by round.
 
-    With `space`, the features are mapped into that task's. An image that cannot be read costs none of the others: they
-    are written, and then it is an error unless `data.skip_unreadable` is set.
+    With `space`, the features are mapped into that task's. An image that cannot be read costs none of the others.
     Only in a process of our own, and never in a user's notebook, is the C library's allocator tuned.
     """
     if out.suffix != ".npz":
@@ -91,23 +90,28 @@ def embed(
                 _check_finite(rows, batch.ends, ranks)
                 if spool:
                     spool.add(way(rows[:, :-1]), batch.ends, rows[:, -1] == 0)
-        unreadable = ranks.on_main(lambda: spool and _write(spool, out, notes, source, reading))
-    if unreadable and not config.data.skip_unreadable:
-        raise UserError(f"{unreadable}\nReplace or remove them, or accept that with data.skip_unreadable=true.")
-    if unreadable:
-        log.warning("%s", unreadable)
+        may_skip = config.data.skip_unreadable
+        ranks.on_main(lambda: _write(spool, out, notes, source, reading, may_skip) if spool else None)
     return out
 
 
-def _write(spool: Spool, out: Path, notes: dict[str, str], source: Path, reading: Reading) -> str | None:
-    """Return what there is to say of the images that were left out, if any were."""
+def _write(spool: Spool, out: Path, notes: dict[str, str], source: Path, reading: Reading, may_skip: bool) -> None:
+    """A file that lacks images takes the place of `out` only if it `may_skip` them."""
     count, first = spool.skipped
     found = None if first is None else _read(first, reading)
     why = f" {found}" if isinstance(found, UserError) else ""
     if not spool.images:
         raise UserError(f"{source} holds no images that can be read.{why}")
+    if count and not may_skip:
+        incomplete = out.with_suffix(".incomplete.npz")
+        spool.write(incomplete, notes)
+        raise UserError(
+            f"{count:,} of the images are unreadable.{why}\n{incomplete} has all others, and lists those in `skipped`. "
+            "Use that file, replace or remove them, or set data.skip_unreadable=true."
+        )
     spool.write(out, notes)
-    return f"Left out {count:,} unreadable images, which `skipped` lists. {out} has all others.{why}" if count else None
+    if count:
+        log.warning("Left out %d unreadable images, which `skipped` lists.%s", count, why)
 
 
 def _items(source: Path) -> Iterator[str]:

@@ -13,7 +13,7 @@ from ucl_dist.experiments.runs import START, Run, encoder_of
 from ucl_dist.models.whitening import Whitening
 from ucl_dist.runtime.errors import UserError
 
-RIDGE = 0.1  # images' worth of belief, for each dimension, that training changed nothing
+RIDGE = 10  # images' worth of belief, for each dimension, that training changed nothing
 
 
 @dataclass(frozen=True)

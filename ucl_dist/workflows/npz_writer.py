@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from ucl_dist.runtime.storage import clearing_partials, replacing
+from ucl_dist.runtime.storage import clearing_partials, replacing, writing
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +21,15 @@ FORMAT = 2  # which adds `checksum`
 @contextmanager
 def spooling(out: Path) -> Iterator["Spool"]:
     """In nameless files beside `out`, which a kill leaves nothing of."""
-    with clearing_partials(out.parent, out.name), replacing(out) as partial, ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for _ in range(3)]
-        yield Spool(partial, *files)
+    with clearing_partials(out.parent, out.name), writing(out), ExitStack() as stack:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield Spool(*(stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for _ in range(3)))
 
 
 class Spool:
     """An .npy file begins with its shape, so the rows wait on disk until that is known."""
 
-    def __init__(self, target: Path, features: IO[bytes], paths: IO[bytes], skipped: IO[bytes]) -> None:
-        self._target = target
+    def __init__(self, features: IO[bytes], paths: IO[bytes], skipped: IO[bytes]) -> None:
         self._features = features
         self._texts = {"paths": paths, "skipped": skipped}
         self._counts = dict.fromkeys(self._texts, 0)
@@ -64,7 +63,7 @@ class Spool:
         text = f"<U{self._longest}"
         for file in (self._features, *self._texts.values()):
             file.seek(0)
-        with zipfile.ZipFile(self._target, "w") as archive:
+        with replacing(out) as partial, zipfile.ZipFile(partial, "w") as archive:
             write_array(archive, "features", "<f4", (count, self._width), iter(lambda: self._features.read(2**24), b""))
             for name, lines in self._texts.items():
                 pieces = (np.array(json.loads(line), text).tobytes() for line in lines)

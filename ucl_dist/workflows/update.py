@@ -112,7 +112,7 @@ class Update:
     def _judges(self, task: int) -> dict[str, Judge]:
         """A labelled stream is judged on the tasks that have arrived."""
         samples = self._samples
-        bank = samples.bank[np.isin(samples.bank, np.concatenate(samples.train[task + 1 :] or [[]]), invert=True)]
+        bank = samples.bank[samples.tasks[samples.bank] <= task] if samples.labelled else samples.bank
         own = Judge.of(samples, bank)
         return {LABELLED: own, **self._guards} if own else self._guards
 

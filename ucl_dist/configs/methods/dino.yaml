@@ -21,6 +21,6 @@ when:
     views: {groups: {local: {size: 32}}}
   photographs:
     views: {blur: 1, groups: {second: {blur: 0.1}, local: {size: 96, blur: 0.5}}}
-  pretrained:  # as careful as `adapt`
+  pretrained:  # a low rate, and frozen statistics
     model: {frozen_statistics: true}
     optimizer: {lr: 1e-4, relative_lr: 6e-4, head_lr: 1e-3, weight_decay: 1e-4}
