@@ -96,7 +96,10 @@ class Stepper:
         return self.run(next(end for end in self.stream.ends if end > self.iterations) - self.iterations)
 
 
-def rescore(path, *options, **named):
+def rescore(path, *options, anew=True, **named):
+    """Measured anew, so that a comparison with the run's own scores can fail."""
+    for file in Run(Path(path)).store.glob("*.json") if anew else ():
+        file.unlink(missing_ok=True)
     return rescoring.rescore(Run(Path(path)), rescoring.Request(*options, **named))
 
 

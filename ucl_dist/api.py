@@ -97,11 +97,11 @@ def convert(
     embeddings: str | Path,
     out: str | Path,
     task: int | str = ACCEPTED,
-    source_task: int | str | None = None,
+    plugins: Sequence[str | Path] = (),
 ) -> Path:
     """Bring stored embeddings into the space of the encoder after `task`."""
     source, target = _files([embeddings, out])
-    return converting.convert(_run(run).path, source, target, task, source_task)
+    return converting.convert(_run(run).path, source, target, task, _files(plugins))
 
 
 def export(

@@ -55,7 +55,7 @@ def test_a_tunings_winner_and_then_its_probes_run_as_jobs(cluster, tiny):
     assert run.results()["split"] == "test"
     cluster.launch("--eval", "sweep/tuned", "--linear", "--cassle-epochs", 1, "eval.k=1", *CPU_JOB, "--wait")
     [scores] = run.last_evaluations()
-    assert (list(scores["probes"]), scores["knn"]["all_classes"]["k"]) == (["linear probe", "CaSSLe's probe"], 1)
+    assert (scores["protocols"], scores["knn"]["all_classes"]["k"]) == (["cassle_linear", "linear"], 1)
 
 
 def test_the_headline_command_runs_on_four_simulated_gpus(cluster, real):

@@ -102,10 +102,10 @@ def test_k_is_the_neighbours_that_there_are_and_probes_average_as_knn_does(tmp_p
         Image.new("RGB", (12, 12), (255 - i, 0, 0)).save(root / ("train", "test")[i > 9] / "a" / f"red{i}.png")
     run = Tiny(root, tmp_path).train("eval.k=1000000")
     assert run.results()["knn"]["all_classes"]["k"] == 22
-    scores = rescore(run.path, linear=True)
+    scores = rescore(run.path, protocols=["linear"])
     assert scores["knn"]["all_classes"]["mean_over"] == "tasks"
     by_task = [100 * (a / 21 + b) / 3 for a in (20, 21) for b in (0, 1, 2)]
-    assert min(abs(scores["probes"]["linear probe"]["accuracy"] - one) for one in by_task) < 1e-9
+    assert min(abs(scores["linear"]["accuracy"] - one) for one in by_task) < 1e-9
 
 
 def test_copies_across_a_users_splits_are_not_scored_whatever_their_format(tiny, tmp_path, messages):

@@ -15,7 +15,9 @@ from ucl_dist.config.schema import Train
 from ucl_dist.data.sources.folders import class_images
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.evaluation import knn, metrics
-from ucl_dist.evaluation.scorer import effective_rank, score
+from ucl_dist.evaluation.features import Features
+from ucl_dist.evaluation.protocols.knn import Neighbours
+from ucl_dist.evaluation.unlabelled import effective_rank
 
 
 def oracle(bank, labels, queries, k, temperature):
@@ -94,7 +96,7 @@ def test_a_runs_matrices_are_those_of_scikit_learn_on_its_saved_encoders(tiny):
 def test_results_carry_their_protocol_and_the_untrained_score(tiny):
     results = tiny.train().results()
     assert {key: results[key] for key in ("format", "steps", "crops", "world_size", "loader")} == {
-        "format": 3,
+        "format": 4,
         "steps": 18,
         "crops": 2 * 4 * (42 + 40),
         "world_size": 1,
@@ -141,7 +143,8 @@ def test_evaluation_changes_nothing_and_does_not_depend_on_its_batch(tiny):
         with tiny.trainer(f"eval.batch={batch}", "train.precision=fp64") as run:
             run.run(3)
             before, state = {k: v.clone() for k, v in run.trainer.state_dict().items()}, torch.get_rng_state()
-            scores.append(score(run.learner.backbone, run.trainer.encoding, run.samples, seen=1))
+            features = Features(lambda run=run: run.learner.backbone, run.trainer.encoding, run.samples, seen=1)
+            scores.append(Neighbours(None, None).entries("knn", features))
             assert all(torch.equal(value, before[name]) for name, value in run.trainer.state_dict().items())
             assert torch.equal(state, torch.get_rng_state())
             assert all(module.training for module in run.learner.modules())

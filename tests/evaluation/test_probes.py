@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,9 @@ from tests.tiny import PRECISE, rescore
 from ucl_dist.cli import main
 from ucl_dist.config.schema import Train
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.evaluation import cassle_probe, linear
+from ucl_dist.evaluation import logistic as linear
 from ucl_dist.evaluation.knn import Bank
+from ucl_dist.evaluation.protocols import cassle_linear as cassle_probe
 
 CPU = ["train.device=cpu"]
 
@@ -119,15 +121,15 @@ def test_eval_takes_folders_and_report_tabulates_its_probes(tiny, capsys, messag
     tiny.train("seed=2", "train.stop_after=1", name="lr=1/2")
     assert main(["eval", str(runs[0].path), "--linear", *CPU]) == 0
     [row] = rows(capsys, "lr=1", "--protocol", "linear")
-    assert (row["accuracy"], "eval --linear" in row["protocol"]) == ("", True)
+    assert (row["accuracy"], "eval --protocol linear" in row["protocol"]) == ("", True)
 
     assert main(["eval", "lr=1", *CPU, "--linear", "--cassle-epochs", "2"]) == 0
     assert "which has not finished" in capsys.readouterr().out
-    found = [run.last_evaluations()[-1]["probes"] for run in runs]
-    for protocol, title in ("linear", "linear probe"), ("cassle_linear", "CaSSLe's probe"):
+    found = [run.last_evaluations()[-1] for run in runs]
+    for protocol in "linear", "cassle_linear":
         [row] = rows(capsys, "lr=1", "--protocol", protocol)
-        assert float(row["accuracy"]) == np.mean([probes[title]["accuracy"] for probes in found])
-        assert float(row["untrained"]) == np.mean([probes[title]["untrained"] for probes in found])
+        assert float(row["accuracy"]) == np.mean([probes[protocol]["accuracy"] for probes in found])
+        assert float(row["untrained"]) == np.mean([probes[protocol]["untrained"] for probes in found])
     assert "2 epochs of SGD at 0.3" in row["protocol"]
     assert main(["eval", str(runs[0].path), *CPU, "--cassle-epochs", "1"]) == 0
     assert rows(capsys, "lr=1", "--protocol", "cassle_linear") == [row]
@@ -139,6 +141,7 @@ def test_eval_takes_folders_and_report_tabulates_its_probes(tiny, capsys, messag
 def spied(path, stop_at=None):
     """The scores, and each step's features, labels and rate with the last state."""
     steps = []
+    keys = ["eval.options.cassle_linear.lr=0.5", "eval.options.cassle_linear.epochs=5"]
     step = cassle_probe._step
 
     def spy(state, features, labels, lr):
@@ -151,13 +154,13 @@ def spied(path, stop_at=None):
         patch.setattr(cassle_probe, "_step", spy)
         patch.setattr(cassle_probe, "BATCH", 20)
         patch.setattr(cassle_probe.Pace, "SHARE", 1e9)
-        return rescore(path, overrides=CPU, cassle=True, cassle_lr=0.5, cassle_epochs=5)["probes"], steps
+        return rescore(path, overrides=[*CPU, *keys], anew=False)["cassle_linear"], steps
 
 
 def test_cassles_probe_is_torchs_sgd_on_fresh_views_on_any_ranks_and_goes_on_after_a_stop(tiny, pool):
     run = tiny.train(*PRECISE)
     scores, steps = spied(run.path)
-    ours = steps[:15]  # 42 images are three batches
+    ours = steps[15:]  # 42 images are three batches
     assert len({row.tobytes() for features, *_ in ours for row in features}) > 4 * 42
     layer = torch.nn.Linear(ours[0][0].shape[1], 6).double()
     torch.nn.init.zeros_(layer.weight), torch.nn.init.zeros_(layer.bias)
@@ -173,10 +176,10 @@ def test_cassles_probe_is_torchs_sgd_on_fresh_views_on_any_ranks_and_goes_on_aft
     assert spied(run.path) == (scores, [])  # it is kept
 
     [kept] = run.path.glob("evaluations/*")
-    assert json.loads(kept.read_text())["probes"] == scores
-    kept.unlink()
+    assert json.loads(kept.read_text())["cassle_linear"] == scores
+    shutil.rmtree(run.store)
     with pytest.raises(TimeoutError):
         spied(run.path, stop_at=7)
     resumed, later = pool(3).run(spied, run.path)[0]
     assert (resumed, len(later)) == (scores, 30 - 6)
-    np.testing.assert_allclose(later[8][3], ours[-1][3], atol=1e-9)
+    np.testing.assert_allclose(later[-1][3], ours[-1][3], atol=1e-9)

@@ -13,11 +13,12 @@ from tests.images import write_classes, write_image
 from tests.tiny import PRECISE, Tiny, assert_same_run, final_state
 from ucl_dist.cli import main
 from ucl_dist.data.shards import scan
-from ucl_dist.experiments import staging
+from ucl_dist.evaluation.protocols.knn import Neighbours
+from ucl_dist.experiments import history
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run, find_runs
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.workflows import loop, scoring
+from ucl_dist.workflows import loop
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 MONTHS = ["2026-01", "2026-02", "2026-03", "2026-04"]
@@ -111,9 +112,9 @@ def test_it_reads_and_scores_only_what_is_new(photos, messages):
     shutil.copytree(photos.whole.root / MONTHS[2], photos.tiny.root / MONTHS[2])
     with (
         patch.object(scan, "contents", wraps=scan.contents) as read,
-        patch.object(scoring, "score", wraps=scoring.score) as scored,
+        patch.object(Neighbours, "entries", autospec=True, side_effect=Neighbours.entries) as scored,
     ):
-        assert main(["continue", "run"]) == main(["continue", "run"]) == 0
+        assert (main(["continue", "run"]), main(["continue", "run"])) == (0, 3)
     assert (read.call_count, scored.call_count) == (10, 1)
     assert len(photos.tiny.train(*photos.words(["data.loader=auto"])).record()["starts"]) == 2
     assert sorted(np.load(run.memory_pixels).files) == sorted([*map(str, final_state(run)["memory/ids"]), "format"])
@@ -209,19 +210,19 @@ def test_a_bad_folder_or_a_failure_leaves_the_run_as_it_was(photos, capsys):
 def test_a_kill_while_the_stage_moves_in_is_made_good(photos, moves):
     run = photos.begin()
     photos.arrive(*MONTHS[2:])
-    move, left = staging._move, iter(range(moves))
+    move, left = history._move, iter(range(moves))
 
     def mortal(*paths):
         if next(left, None) is None:
             raise KeyboardInterrupt
         move(*paths)
 
-    with patch.object(staging, "_move", mortal), pytest.raises(KeyboardInterrupt):
+    with patch.object(history, "_move", mortal), pytest.raises(KeyboardInterrupt):
         ucl_dist.continue_run(run.path)
     assert ucl_dist.load_encoder(run.path).backbone and len(run.results()["tasks"]) == 2
     ucl_dist.continue_run(run.path)
     assert_same_run(run, photos.unbroken(), exact=True)
-    assert not staging.Stage(run).run.path.exists()
+    assert not history.Stage.of(run).path.exists()
 
 
 def test_train_on_a_grown_dataset_points_to_it(photos, messages):

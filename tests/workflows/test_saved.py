@@ -68,7 +68,7 @@ def test_transfer_and_the_linear_probe_match_scikit_learn(tiny, tmp_path):
         )
         scale = StandardScaler().fit(bank).transform
         linear = LogisticRegression(max_iter=1000).fit(scale(bank), labels).score(scale(test), truth)
-        assert results["probes"]["linear probe"][key] == pytest.approx(100 * linear)
+        assert results["linear"][key] == pytest.approx(100 * linear)
 
 
 def test_clustering_finds_separate_classes_and_matches_one_to_one():

@@ -15,7 +15,7 @@ from benchmarks.timing import in_turns, sized
 from benchmarks.workloads import WORKLOADS
 from ucl_dist.config.schema import Train
 from ucl_dist.engine.ranks import Ranks
-from ucl_dist.evaluation import knn, linear
+from ucl_dist.evaluation import knn, logistic
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.policies.similarity import most_redundant
 
@@ -68,8 +68,8 @@ def large_probe() -> dict[str, float]:
     width = sized(2048, 16)
     bank = knn.Bank(torch.rand(BANK, width), np.arange(BANK))
     before = peak_gib()
-    with patch.object(linear, "ITERATIONS", 3):
-        linear.predict(torch.rand(1024, width), bank, bank.ids % 100, ranks)
+    with patch.object(logistic, "ITERATIONS", 3):
+        logistic.predict(torch.rand(1024, width), bank, bank.ids % 100, ranks)
     return {"added_gib": peak_gib() - before}
 
 

@@ -9,6 +9,7 @@ from benchmarks.processes import command_seconds
 from benchmarks.timing import sized
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.sources.layouts.generated import textures
+from ucl_dist.evaluation.records import figure_of, summaries
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.experiments.runs import Run
 
@@ -22,7 +23,7 @@ def seq_cifar10(root: Path | None, work: Path) -> dict[str, Any]:
     presets = sized(["-c", "cifar10_seq"], ["-c", "cifar10_seq", "-c", "debug"])
     seconds = command_seconds("ucl_dist", "train", *presets, *keys, f"run_dir={work / 'cifar10-run'}")
     results = Run(work / "cifar10-run").results()
-    scores = {key: results["knn"]["all_classes"][key] for key in ("accuracy", "forgetting", "untrained")}
+    scores = {key: figure_of(summaries(results)["all_classes"], key) for key in ("accuracy", "forgetting", "untrained")}
     return {"seconds": seconds, "crops": results["crops"], **(scores if root else {})}
 
 

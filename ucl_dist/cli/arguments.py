@@ -161,10 +161,10 @@ def _forget(parser: Parser) -> None:
 def _convert(parser: Parser) -> None:
     _run(parser)
     add = parser.add_argument
-    add("embeddings", type=location, help="what `ucl-dist embed` wrote, or an .npy of features")
+    add("embeddings", type=location, help="what `ucl-dist embed` wrote")
     add("--out", type=location, required=True, metavar="FILE.npz")
     add("--task", default="accepted", help="the encoder whose space to convert into (default: accepted)")
-    add("--from", dest="source_task", metavar="TASK", help="the encoder that gave them, where the file does not say")
+    _plugin(parser)
 
 
 def _embed(parser: Parser) -> None:

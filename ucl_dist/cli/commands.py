@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ucl_dist.runtime.console import console, silently
 from ucl_dist.runtime.errors import RunError, UserError
@@ -13,6 +13,7 @@ from ucl_dist.runtime.processes import spawn
 
 if TYPE_CHECKING:
     from ucl_dist.experiments.grid import Planned
+    from ucl_dist.experiments.identity import Identity
     from ucl_dist.workflows.evaluate import Request
     from ucl_dist.workflows.tune import Tuning
 
@@ -55,12 +56,13 @@ def tune(options: Namespace) -> int | None:
     return _run_sweep(cells, options)
 
 
-def _queued() -> list[dict[str, Any]]:
+def _queued() -> "list[Identity]":
     """The experiments of the jobs from this folder that Slurm still has."""
     from ucl_dist.cluster.queue import Queue, submitted
+    from ucl_dist.experiments.identity import Identity
 
     queue = Queue()
-    return [ticket.experiment for ticket in submitted() if ticket.experiment and queue.is_active(ticket)]
+    return [Identity(ticket.experiment) for ticket in submitted() if ticket.experiment and queue.is_active(ticket)]
 
 
 def _tuning(options: Namespace) -> "Tuning":
@@ -115,7 +117,7 @@ def forget(options: Namespace) -> None:
 def convert(options: Namespace) -> None:
     from ucl_dist.workflows.convert import convert
 
-    convert(options.run, options.embeddings, options.out, options.task, options.source_task)
+    convert(options.run, options.embeddings, options.out, options.task, options.plugin)
 
 
 def embed(options: Namespace) -> int | None:

@@ -152,5 +152,5 @@ def _is_for(ticket: Ticket, identity: Identity) -> bool:
     )
 
 
-def _strategies(identity: Identity) -> set[str]:
+def _strategies(identity: dict[str, Any]) -> set[str]:
     return {key for key in identity if key.startswith("strategies.")}

@@ -72,7 +72,7 @@ class Scorer:
         wanted = self.encoding.config.eval.headline
         if wanted not in rights and entries.get(wanted):
             raise UserError(f"eval.headline={wanted}: that protocol does not say which test images it gets right.")
-        return cast(Measured, {**entries, "right": rights[headline(wanted, rights)]})
+        return cast(Measured, {**entries, "right": rights[headline(wanted, rights) or ""]})
 
     def _entries(self, name: str, features: Features, file: Path, is_stored: bool) -> Entries:
         ranks = self.encoding.ranks

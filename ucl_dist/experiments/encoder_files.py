@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 3  # which adds the description to the weights' header, `checksum`, and the training images' hashes
+EXPORT_FORMAT = 4  # 3 added the description, `checksum` and the training images' hashes, and 4 the map
 WEIGHTS = "backbone.safetensors"
 RECORD = "preprocessing.json"
 SCRIPT = "load.py"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ucl_dist.config import Config
 from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.data.shards.seen import SEEN
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.identity import (
     ENCODING,
@@ -99,6 +100,7 @@ class Fork:
     def hand_over(self, target: Run) -> None:
         """Copy the log and the encoders so far, so that a branch is whole without its parent."""
         _copy(self.run.log, target.log)
+        _copy(self.run.path / SEEN, target.home.path / SEEN)
         for name in (START, *map(encoder_of, range(self.tasks))):
             for file in self.run.path.glob(f"encoders/{name}.*"):
                 _copy(file, target.encoder(name).with_suffix(file.suffix))

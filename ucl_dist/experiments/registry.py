@@ -129,6 +129,7 @@ class Registry:
     def reads(self, config: Config) -> set[str]:
         """The keys of `usage.READ_BY_PARTS`, and any others, that this run's parts read."""
         declared = [self.find(*part).reads for part in (*self.in_use(config), ("DATASETS", config.data.dataset))]
+        declared += [("eval.crop", "eval.bank_per_class")] if config.update.enabled else []  # the map and the gate do
         return {key for keys in declared for key in (ANYTHING if keys is None else keys)}
 
     def code(self, title: str, name: str) -> str:

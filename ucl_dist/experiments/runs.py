@@ -21,6 +21,7 @@ from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree, flatten, parse_override, parse_tree
 from ucl_dist.data.shards.manifest import Manifest, load_manifest
 from ucl_dist.data.shards.prepared import Past
+from ucl_dist.data.shards.seen import SEEN
 from ucl_dist.data.sources import layouts
 from ucl_dist.evaluation.records import EncoderScores, Keys, Results, summaries
 from ucl_dist.experiments import migrations
@@ -175,14 +176,11 @@ class Run:
         return load_manifest(self.data)
 
     def past(self, may_grow: bool) -> Past | None:
-        """Its tasks, if it can do without their images."""
+        """Return its tasks, if it can do without their images."""
         manifest = self.manifest()
-        needs_memory = may_grow and self.identity().has_memory
         if manifest is None or manifest.has_labelled_stream or not manifest.task_names:
             return None
-        if needs_memory and not self.memory_pixels.exists():
-            return None
-        return Past(manifest, may_grow, self.memory_pixels if needs_memory else None)
+        return Past(manifest, may_grow, self.memory_pixels if may_grow else None, self.path / SEEN)
 
     def encoder(self, name: str) -> Path:
         return self.path / "encoders" / f"{name}.safetensors"
@@ -231,7 +229,7 @@ class Run:
             raise UserError(f"{self.path} has no labels, so no encoder is known to be the best. Take the last.")
         scores = {START: summaries(results)[results["headline"]]["untrained"]}
         scores.update(enumerate(one["accuracy"] for one in results["tasks"]))  # type: ignore[arg-type]
-        return max(reversed(scores), key=lambda name: scores[name])
+        return max(reversed(scores), key=lambda name: scores[name] or 0)
 
     def identity(self) -> Identity:
         return self.record()["identity"]
@@ -244,6 +242,8 @@ class Run:
         """`data`, to be read as it was when this run began."""
         data = data.model_copy()
         data._keeps_copies = self.record()["keeps_copies"]
+        manifest = self.manifest()
+        data._sifts = manifest is not None and manifest.arrivals is not None
         return data
 
     def config_tree(self) -> Tree:

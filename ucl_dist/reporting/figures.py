@@ -117,7 +117,7 @@ def memory_contents(results: Results) -> Figure:
     counts = np.array(list(zip_longest(*held, fillvalue=0)))  # a stream that went on has more tasks than it had
     names = results["classes"] if results["labelled"] else [task["name"] for task in results["tasks"]]
     names = names if len(names) == len(counts) else [f"task {task}" for task in range(len(counts))]
-    arrival = [label for labels in results["task_classes"] or [range(len(counts))] for label in labels]
+    arrival = [label for labels in results["task_classes"] or [list(range(len(counts)))] for label in labels]
     few = len(arrival) <= NAMED
     palette = matplotlib.colormaps[("tab10" if len(arrival) <= 10 else "tab20") if few else "turbo"]
     bands = [counts[some].sum(0) for some in np.array_split(arrival, min(len(arrival), AREAS))]

@@ -1,11 +1,12 @@
 """Giving a trainer the state that another run had at a task's end, whose methods may have been others."""
 
 import logging
-from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from torch import Tensor, nn
 
+from ucl_dist.engine.hooks import Hooks
 from ucl_dist.engine.learner import load_weights, place, seed_torch
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.experiments.identity import Identity, differences
@@ -85,23 +86,19 @@ def _build_again(trainer: Trainer, strategies: list[str], objective: bool, start
     learner = trainer.learner
     config = learner.config
 
-    def build(name: str, purpose: str, old: nn.Module, install: Callable[[nn.Module], None]) -> None:
+    def build(holder: nn.Module, name: str, purpose: str) -> None:
+        old = cast(Hooks, holder.get_submodule(name))
         seed_torch(config.seed, purpose)
         new = type(old)(old.options, learner)
-        install(new)
+        holder.add_module(name, new)
         for task in range(started):
             seed_torch(config.seed, f"start {name}", task)
-            new.start_task(learner, task)  # type: ignore[operator]
+            new.start_task(learner, task)
 
     if objective:
-        build("objective", "objective", learner.objective, lambda new: setattr(learner, "objective", new))
+        build(learner, "objective", "objective")
     for name in strategies:
-        build(
-            name,
-            f"strategy {name}",
-            learner.strategies[name],
-            lambda new, name=name: learner.strategies.update({name: new}),
-        )  # type: ignore[misc]
+        build(learner.strategies, name, f"strategy {name}")
     place(learner, trainer.ranks.device, trainer.ranks.dtype)
     learner.settle()
     trainer.optimiser.follow()

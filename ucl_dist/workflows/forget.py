@@ -16,8 +16,8 @@ from ucl_dist.data.shards.manifest import READERS, Manifest, load_manifest, shar
 from ucl_dist.data.shards.memory_pixels import MemoryPixels, write_memory_pixels
 from ucl_dist.data.shards.seen import SEEN, Seen, holds_any
 from ucl_dist.data.sources.every_image import every_image
+from ucl_dist.experiments.history import Stage
 from ucl_dist.experiments.runs import Run
-from ucl_dist.experiments.staging import Stage
 from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.locks import is_locked, locked
@@ -47,7 +47,7 @@ def forget(run: Run, files: Sequence[Path]) -> Forgotten:
     run = Run(run.path.absolute())
     run.record()  # which says so if this is no run
     with run.claimed(), ExitStack() as locks:
-        Stage(run).commit()  # if the last update was killed in the midst of that
+        Stage.of(run).commit()  # if the last update was killed in the midst of that
         manifest = run.manifest()
         if not run.finished or manifest is None:
             raise UserError(

@@ -23,6 +23,7 @@ from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.experiments.lookup import Found, check_data, check_keys, find
 from ucl_dist.experiments.record import FORMAT, Record, Start, with_subsets
 from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.unsifted import unsifted_run
 from ucl_dist.reporting.summary import show_results
 from ucl_dist.runtime.signals import Signals
 from ucl_dist.runtime.storage import replacing
@@ -55,6 +56,9 @@ def train(
     ranks = Ranks(config.train)
     ranks.on_main(lambda: check_keys(config))
     assembly = Assembly(config, ranks, data_checked)
+    if earlier := ranks.on_main(lambda: unsifted_run(config, assembly.prepared)):
+        config = config.model_copy(update={"data": earlier.data_as_read(config.data)})
+        assembly = Assembly(config, ranks)
     found = ranks.on_main(lambda: _find(assembly))
     if found.note:
         log.info("%s", found.note)
@@ -63,8 +67,7 @@ def train(
         assembly.ranks = ranks = Ranks(config.train.model_copy(update={"precision": found.precision}))
 
     run = found.run
-    if assembly.fork and not run.exists:
-        ranks.on_main(lambda: bool(assembly.fork and assembly.fork.state()))  # so that a refusal leaves no folder
+    ranks.on_main(lambda: assembly.fork and not run.exists and bool(assembly.fork.state()))  # before there is a folder
     ranks.on_main(lambda: on_found(run))
     with ExitStack() as stack:
 
@@ -82,7 +85,7 @@ def train(
                 work.score_anew()
             elif not work.train(signals, own_process):
                 return run
-            ranks.on_main(lambda: settle(assembly.prepared, run.path))
+        ranks.on_main(lambda: settle(assembly.prepared, run.path))
     if ranks.is_main:
         show(run)
     return run
