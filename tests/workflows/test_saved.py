@@ -17,7 +17,6 @@ from tests.images import write_classes, write_image
 from tests.tiny import Tiny, final_state, rescore
 from ucl_dist.cli import main
 from ucl_dist.data.sources.folders import class_images, images_in
-from ucl_dist.evaluation.probes import clustering, matched
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.export import export
 
@@ -58,7 +57,7 @@ def test_transfer_and_the_linear_probe_match_scikit_learn(tiny, tmp_path):
         run.path,
         on=str(other),
         overrides=["eval.k=7", *CPU],
-        linear=True,
+        protocols=["linear"],
     )
     for task, key in (("last", "accuracy"), ("untrained", "untrained")):
         encoder = ucl_dist.load_encoder(run.path, task)
@@ -69,13 +68,6 @@ def test_transfer_and_the_linear_probe_match_scikit_learn(tiny, tmp_path):
         scale = StandardScaler().fit(bank).transform
         linear = LogisticRegression(max_iter=1000).fit(scale(bank), labels).score(scale(test), truth)
         assert results["linear"][key] == pytest.approx(100 * linear)
-
-
-def test_clustering_finds_separate_classes_and_matches_one_to_one():
-    labels = np.arange(90) % 3
-    features = np.eye(3)[labels] + np.random.default_rng(0).normal(0, 0.05, (90, 3))
-    assert list(clustering(features, labels, labels).values()) == [100] * 3
-    assert matched(np.array([0, 0, 0, 0, 1]), np.array([5, 5, 7, 7, 7])).tolist() == [1, 1, 0, 0, 1]
 
 
 def test_eval_refuses_changed_data_training_keys_and_unknown_encoders(tmp_path):

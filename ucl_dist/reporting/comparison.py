@@ -1,7 +1,7 @@
 """Runs gathered into groups that differ in nothing but the seed, each benchmark's under one protocol."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -116,12 +116,14 @@ def _check_known(protocol: str | None, groups: list[Group]) -> None:
 
 
 def _take_scores(groups: list[Group], protocol: str | None, with_published: bool) -> None:
-    """A row that lacks the benchmark's protocol, with the column's options, stays empty and does not take another."""
+    """A column has one protocol, with the options that most runs have. A row that lacks those stays empty."""
     defined = {name for group in groups for name in group.scored[0].summaries}
     for name in {protocol or headline(group.identity["eval.headline"], defined) for group in groups}:
         rows = [row for row in groups if name == (protocol or headline(row.identity["eval.headline"], defined))]
-        found = [one.summaries[name][0] for row in rows for one in row.scored if name in one.summaries]
-        setting = max(found, key=_epochs, default=Summary()).get("setting")
+        found = [own for row in rows for one in row.scored for own in one.summaries.get(name or "", [])]
+        counts = Counter(str(own.get("setting")) for own in found)
+        best = max(found, key=lambda own: (_epochs(own), counts[str(own.get("setting"))]), default=Summary())
+        setting = best.get("setting")
         for row in rows:
             _take_row(row, name, setting, with_published)
 
@@ -187,7 +189,7 @@ def _merged(keyed: list[tuple[Keys, Results]]) -> Iterator[tuple[Keys, Scored]]:
         for name, summary in (pair for _, results in same for pair in summaries(results).items()):
             found[name].append(summary)
         keys, results = same[0]
-        yield keys, Scored(results, {name: sorted(own, key=_epochs, reverse=True) for name, own in found.items()})
+        yield keys, Scored(results, dict(found))
 
 
 def _as_results(scores: Scores, own: Results, scoring: Keys) -> Results:
