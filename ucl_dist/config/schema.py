@@ -61,7 +61,7 @@ PATHS = (
 
 
 class Options(Section):
-    """The keys of one objective or strategy, which declares them in a subclass."""
+    """The keys of one objective, strategy or memory policy, which declares them in a subclass."""
 
     joins_tasks: ClassVar[bool] = False  # the stream then shuffles all tasks together
 
@@ -191,6 +191,8 @@ class Memory(Section):
     """`similarity`: the weight of an item's stored feature when a new one arrives."""
     views: Count | None = None
     """`similarity`: how many views' projections are averaged into that feature. Default: all."""
+    options: dict[str, Any] = Field({})
+    """The keys of a [plug-in's policy](extending.md#a-memory-policy), as in `memory.options.share=0.5`."""
 
 
 class Optimizer(Section):

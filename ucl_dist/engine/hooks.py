@@ -1,16 +1,17 @@
-"""What objectives and strategies have in common: the moments at which the engine calls them."""
+"""What objectives and strategies have in common: what they declare, and the moments at which the engine calls them."""
 
 from __future__ import annotations
 
 import copy
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ucl_dist import config
+from ucl_dist.config.traits import Traits
 
 if TYPE_CHECKING:
     from ucl_dist.engine.learner import Learner
@@ -18,36 +19,30 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound=nn.Module)
 
-
-class Traits:
-    """What the engine may assume of a method. A subclass says it anew, since it may do more than its parent."""
-
-    # The optional keys that it reads. None stands for `config.usage.ANYTHING`.
-    reads: ClassVar[tuple[str, ...] | None] = None
-    # It neither hooks into the projector nor differentiates through it, so the ranks may split the projector's rows.
-    leaves_projector_alone: ClassVar[bool] = False
-    # A built-in method raises this when a correction changes its numbers. A plug-in is known by its source.
-    revision: ClassVar[int] = 1
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        cls.reads = vars(cls).get("reads")
-        cls.leaves_projector_alone = vars(cls).get("leaves_projector_alone", False)
-
-    @classmethod
-    def looks_ahead(cls, config: config.Config) -> str | None:
-        """What it does with the number of tasks, if anything. Its runs cannot be continued then."""
-        return None
+NUMBERS = "plain numbers."  # in a state dict, before the name of an attribute
 
 
 class Hooks(nn.Module, Traits):
-    """Plain tensor code for one device. Parameters are trained; they and buffers go into checkpoints.
+    """Plain tensor code for one device. Parameters are trained.
 
-    Keep all that must outlast a step in those, and do not keep the learner.
+    They, buffers, and attributes that hold a number or a list of numbers go into checkpoints. Keep all that must
+    outlast a step in those, and do not keep the learner.
     """
 
     Options: ClassVar[type[config.Options]] = config.Options
+
+    # What it does. `experiments/composition.py` refuses the pairs that make no sense.
     copies_backbone: ClassVar[bool] = False  # it keeps a copy, or state shaped like the backbone's
+    grows_backbone: ClassVar[bool] = False  # with each task
+    needs_stream_rows: ClassVar[bool] = False  # the first rows of the main crops must be the arriving images
+    mixes_images: ClassVar[bool] = False  # the main crops no longer show one image each
+    replays: ClassVar[bool] = False  # it adds images from the memory to the main crops
+    stores_features: ClassVar[bool] = False  # beside the memory's images
+    fills_memory: ClassVar[bool] = False  # it calls `memory.keep`
+    # Further flags of methods that it cannot run beside, each with the reason. `{}` stands for that method's name.
+    excludes: ClassVar[Mapping[str, str]] = {}
+
+    _as_built: dict[str, Any] | None = None
 
     def __init__(self, options: Any, learner: Learner) -> None:
         super().__init__()
@@ -55,14 +50,7 @@ class Hooks(nn.Module, Traits):
 
     @classmethod
     def refusal(cls, config: config.Config, objective: Any) -> str | None:
-        """Why this cannot run under `config` with that objective class, or None."""
-        return None
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        """Why this cannot run beside another method, given its class, its name and its options. Or None."""
-        if cls.copies_backbone and getattr(other, "grows_backbone", False):
-            return f"it follows one backbone, and {name} adds one a task"
+        """Return why this cannot run under `config` with that objective class, or None."""
         return None
 
     def check_stream(self, learner: Learner, images: int) -> None:
@@ -91,19 +79,39 @@ class Hooks(nn.Module, Traits):
     def end_task(self, learner: Learner, task: int) -> None:
         """Offline only, before the task is evaluated."""
 
+    # The rest is for the engine.
+
+    def _note_numbers(self) -> None:
+        """Numbers that stay as they were built follow from the options, and are not saved."""
+        if self._as_built is None:
+            self._as_built = copy.deepcopy(_numbers(self))
+
+    def _reset_numbers(self) -> None:
+        vars(self).update(copy.deepcopy(self._as_built or {}))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, value in _numbers(self).items():
+            if self._as_built is not None and not np.array_equal(value, self._as_built.get(name, np.nan)):
+                destination[prefix + NUMBERS + name] = torch.tensor(np.array(value))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for key in [key for key in state if key.startswith(prefix + NUMBERS)]:
+            setattr(self, key.removeprefix(prefix + NUMBERS), state.pop(key).tolist())
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def _numbers(hooks: Hooks) -> dict[str, Any]:
+    """Return the attributes that hold a finite number, or a list of such."""
+
+    def is_number(value: object) -> bool:
+        is_whole = isinstance(value, int | np.integer | np.bool_) and -(2**63) <= int(value) < 2**63
+        return is_whole or (isinstance(value, float | np.floating) and bool(np.isfinite(value)))
+
+    own = {name: value for name, value in vars(hooks).items() if name != "training"}
+    return {name: x for name, x in own.items() if all(map(is_number, x if isinstance(x, list) else [x]))}
+
 
 def frozen_copy(module: M) -> M:
-    """A teacher. Refresh it with `load_state_dict`."""
+    """Return a copy that is not trained. `engine.teacher.Teacher` makes and updates such copies."""
     return copy.deepcopy(module).requires_grad_(False)
-
-
-@torch.no_grad()
-def move_towards(averages: Sequence[nn.Module], modules: Sequence[nn.Module], rate: float) -> None:
-    """One step of a moving average, of parameters only."""
-    slow, fast = ([weight for module in some for weight in module.parameters()] for some in (averages, modules))
-    torch._foreach_lerp_(list[Tensor](slow), list[Tensor](fast), rate)
-
-
-def falling_rate(momentum: float, progress: float) -> float:
-    """Of a moving average whose momentum rises to 1 along half a cosine."""
-    return (1 - momentum) * (1 + math.cos(math.pi * progress)) / 2

@@ -12,6 +12,8 @@ from ucl_dist.config import Config
 from ucl_dist.config.schema import Model
 from ucl_dist.engine.cpu import avoid_narrow_strides, avoid_single_columns
 from ucl_dist.engine.hooks import Hooks
+from ucl_dist.engine.memory import Policy
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models import whitening
 from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, check_backbone, structure
 from ucl_dist.models.blocks import freeze_all_but_last
@@ -25,9 +27,12 @@ class Parts(Protocol):
 
     objectives: dict[str, Any]
     strategies: dict[str, Any]
-    policies: dict[str, Any]
 
     def backbone(self, spec: Model) -> Backbone: ...
+
+    def policy(self, config: Config) -> Policy | None: ...
+
+    def promise(self, part: Any, name: str) -> Any: ...
 
     def in_use(self, config: Config) -> list[Part]: ...
 
@@ -73,13 +78,18 @@ class Learner(nn.Module):
         if config.model.whitening:
             whitening.attach(self.backbone, network, self.width)
         self._as_built = structure(self.backbone)
+        for name, options in config.strategies.items():
+            seed_torch(config.seed, f"backbone {name}")
+            registry.strategies[name].change_backbone(options, self)
         seed_torch(config.seed, "objective")
         self.objective = registry.objectives[config.objective.name](config.objective, self)
-        self.policy = None if config.memory.policy == "none" else registry.policies[config.memory.policy]()
+        self.policy = registry.policy(config)
         self.strategies = nn.ModuleDict()
         for name, options in config.strategies.items():
             seed_torch(config.seed, f"strategy {name}")
             self.strategies[name] = registry.strategies[name](options, self)
+        self.splits_projector = all(registry.promise(type(hooks), "leaves_projector_alone") for hooks in self.hooks)
+        self._settle_methods()
         if config.model.whitening and not hasattr(self.encoder, whitening.NAME):
             raise UserError(
                 "model.whitening=true ends the backbone with a map, and a method here replaces the backbone."
@@ -102,13 +112,22 @@ class Learner(nn.Module):
 
     def settle(self) -> None:
         """Note the parameters, which stay the same until a task starts. A step asks for them several times."""
+        self._settle_methods()
         self._settled = list(self.parameters())
+
+    def _settle_methods(self) -> None:
+        """Once all methods have had their turn to change the backbone, the teachers that follow it take its layers."""
+        for hooks in self.hooks:
+            hooks._note_numbers()
+            for teacher in [value for value in vars(hooks).values() if isinstance(value, Teacher)]:
+                teacher.fit(self.backbone)
 
     def start_task(self, task: int) -> None:
         self._settled = None
         for name, hooks in zip(["objective", *self.strategies], self.hooks, strict=True):
             seed_torch(self.config.seed, f"start {name}", task)
             hooks.start_task(self, task)
+        self._settle_methods()
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._settled or self.parameters() if parameter.requires_grad]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_dist import config
 from ucl_dist.config import Config
+from ucl_dist.config.traits import Traits
 from ucl_dist.data.views.pixels import upload
-from ucl_dist.engine.hooks import Traits
 from ucl_dist.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -28,8 +29,12 @@ class Recalled:
 class Policy(Traits):
     """Decides which images a memory keeps. A subclass defines `keep`, and holds no state: the memory does."""
 
+    Options: ClassVar[type[config.Options]] = config.Options  # its keys under `memory.options`
     needs_tasks: ClassVar[bool] = False
     needs_filling: ClassVar[bool] = False  # by a strategy
+
+    def __init__(self, options: Any = None) -> None:
+        self.options = options
 
     def keep(self, memory: Memory, step: Step) -> np.ndarray:
         """The slots to keep, ascending and within the capacity. The last `memory.fresh` have just arrived."""

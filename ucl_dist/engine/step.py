@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -50,10 +50,20 @@ class Step:
         self.progress = iteration.progress[0] / iteration.progress[1]  # through the task, or through an online stream
         self.lr = learning_rate(config.optimizer, *iteration.progress)
         self.crops = {"main": Crops(iteration.ids, config.views)}
+        self.notes: dict[str, Any] = {}  # from one hook to a later one. A side gradient's step has its own
+        self.logged: dict[str, Tensor] = {}
 
     def rng(self, purpose: str) -> np.random.Generator:
         """Random numbers that depend on the seed, the step and `purpose` alone."""
         return generator(self.learner.config.seed, purpose, self._position)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number with this step, as `log.NAME`. It is no part of the loss."""
+        number = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
+        if number.numel() != 1:
+            raise UserError(f"step.log takes one number, and '{name}' has the shape {list(number.shape)}.")
+        ranks = self._trainer.ranks
+        self.logged[f"log.{name}"] = number.reshape(()).to(ranks.device, ranks.dtype, non_blocking=number.is_cpu)
 
     @cached_property
     def recalled(self) -> Recalled:
@@ -166,5 +176,5 @@ class Step:
         head = self.learner.objective.projector
         main = self.features["main"]
         with nullcontext() if precise else ranks.autocast():
-            split = ranks.size > 1 and all(hooks.leaves_projector_alone for hooks in self.learner.hooks)
+            split = ranks.size > 1 and self.learner.splits_projector and len(head.layers) > 0
             self.embeddings = project(head, main, ranks, graphs) if split else head(main).to(ranks.dtype)

@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -30,7 +30,7 @@ class Outcome:
 
     crops: int
     lr: float
-    values: dict[str, Tensor]  # `loss`, its terms as `loss.NAME`, and gradient statistics, still on the device
+    values: dict[str, Tensor]  # `loss`, its terms as `loss.NAME`, gradient statistics and `log.NAME`, on the device
     overflowed: bool  # under fp16, and so nothing was updated
 
 
@@ -103,7 +103,7 @@ class Trainer:
         return Step(self, iteration)
 
     def step(self, iteration: Iteration, upcoming: np.ndarray, record: Callable[[Outcome], None]) -> None:
-        """`record` hears of the step before the update, and not at all if the plan is left empty."""
+        """`record` hears of the step once its loss is known, even if the update fails. It hears of no empty plan."""
         step = self.new_step(iteration)
         hooks = self.learner.hooks
         done, total = iteration.progress
@@ -116,22 +116,26 @@ class Trainer:
         for hook in hooks:
             hook.plan(step)
         self.rows = math.ceil(step.crop_count / self.ranks.size)
-        if len(step.crops["main"].ids):
-            self._note_who_acts(step)
-            self._read_ahead(step, upcoming)
-            usual = self._is_usual(iteration)
-            with self.encoding.graphs.serving(usual), self._tuned_for(usual):
-                outcome = self._backward(step, usual)
-                record(outcome)
-                if not outcome.overflowed:
-                    self._update(step)
-            self.optimiser.clear_gradients()
-            self.memory.observe(step.crops["main"].ids, step.embeddings)
-        self.rows = 0
-        if step.last_repeat and iteration.comes_again:
-            self.memory.withdraw()
-        elif step.last_repeat:
-            self.memory.prune(step)
+        outcome = None
+        try:
+            if len(step.crops["main"].ids):
+                self._note_who_acts(step)
+                self._read_ahead(step, upcoming)
+                usual = self._is_usual(iteration)
+                with self.encoding.graphs.serving(usual), self._tuned_for(usual):
+                    outcome = self._backward(step, usual)
+                    if not outcome.overflowed:
+                        self._update(step)
+                self.optimiser.clear_gradients()
+                self.memory.observe(step.crops["main"].ids, step.embeddings)
+            self.rows = 0
+            if step.last_repeat and iteration.comes_again:
+                self.memory.withdraw()
+            elif step.last_repeat:
+                self.memory.prune(step)
+        finally:  # a loss that is not finite is the cause of whatever failed after it
+            if outcome:
+                record(replace(outcome, values={**outcome.values, **step.logged}))
         if step.task is not None and done == total - 1:
             with torch.no_grad():
                 for hook in hooks:
@@ -264,6 +268,8 @@ class Trainer:
     def go_back(self, earlier: dict[str, Tensor], keep_memory: bool) -> None:
         """Undo the steps since that state. Modules that a method has added since then stay as they are."""
         kept = ("learner/", "memory/") if keep_memory else ("learner/",)
+        for hooks in self.learner.hooks:
+            hooks._reset_numbers()
         now = {name: tensor.cpu() for name, tensor in self.state_dict().items() if name.startswith(kept)}
         then = {name: tensor for name, tensor in earlier.items() if not (keep_memory and name.startswith("memory/"))}
         self._last_gradient = None

@@ -23,7 +23,7 @@ WATCHED = (
     "policies/*.py",
     "models/*.py",
     "evaluation/protocols/*.py",
-    "engine/centroids.py",
+    "engine/teacher.py",
 )
 # These were at revision 2 before a plug-in's identity held the corrections of the code that it builds on.
 CORRECTED_EARLIER = ("strategies/atd.py", "strategies/der.py", "strategies/si.py")

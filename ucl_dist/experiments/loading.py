@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ucl_dist.config.layering import Stack, stacked
-from ucl_dist.config.presets import Layer, kind, unfolded
+from ucl_dist.config.presets import PRESETS, Layer, kind, unfolded
 from ucl_dist.config.schema import DEFAULTS, OPERATIONAL, Config
 from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.usage import unused_keys
 from ucl_dist.config.validation import validated
 from ucl_dist.experiments.identity import CODE, differences, experiment, in_words
 from ucl_dist.experiments.initial_weights import with_starting_weights
+from ucl_dist.experiments.plugin_presets import presets_of
 from ucl_dist.experiments.runs import Run
-from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.runtime.errors import UserError, listing, unknown
 
 if TYPE_CHECKING:
     from ucl_dist.experiments.registry import Registry
@@ -79,12 +80,13 @@ def resolve_from(
     if "run_dir" not in own:
         del tree["run_dir"]
     named = [Layer(str(run.path / "config.yaml"), "record", tree), *unfolded(names, _read_record)]
-    if run.record()["plugins"] and not stacked(named, overrides).tree["plugins"]:
+    if run.record()["plugins"] and not _plugins_among(named, overrides):
         raise run.needs_plugin("This run has plug-ins.")
     return _resolve(named, overrides, left_off)
 
 
 def _resolve(named: Sequence[str | Layer], overrides: Sequence[str], left_off: Collection[str]) -> Resolved:
+    named = _with_plugins_presets(named, overrides)
     stack = stacked(named, overrides)
     registry = _registry(stack.tree)
     stack = with_starting_weights(stack, named, overrides, registry)
@@ -100,9 +102,31 @@ def _resolve(named: Sequence[str | Layer], overrides: Sequence[str], left_off: C
         f"{patch.path} changes {listing(patch.values)}, so its code is part of every run of this process."
         for patch in registry.patches(config)
     ]
+    stack.notes += registry.cautions(config)
     config = _with_the_users_changes(_in_its_folder(config, stack), stack)
     ignored = departing & by_user
     return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, ignored, stack.notes, written)
+
+
+def _plugins_among(named: Sequence[str | Layer], overrides: Sequence[str]) -> tuple[Path, ...]:
+    """No preset names a plug-in, so the files and the overrides decide."""
+    layers = [item for item in named if isinstance(item, Layer)]
+    plugins = stacked(layers, overrides).tree.get("plugins", ())
+    return validated(Config, {"plugins": plugins, "objective": {"name": ""}}).plugins
+
+
+def _with_plugins_presets(named: Sequence[str | Layer], overrides: Sequence[str]) -> Sequence[str | Layer]:
+    """Put what each of the plug-ins' presets stands for in the place of its name."""
+    plugins = _plugins_among(named, overrides)
+    if not plugins:
+        for name in named:
+            if isinstance(name, str) and name not in PRESETS:
+                raise unknown("preset", name, PRESETS)
+        return named
+    from ucl_dist.experiments.registry import Registry
+
+    registry = Registry(plugins)
+    return [one for item in named for one in (presets_of(item, registry) if isinstance(item, str) else [item])]
 
 
 def _with_the_users_changes(config: Config, stack: Stack) -> Config:
@@ -161,15 +185,20 @@ def _validated(tree: Tree, registry: "Registry") -> Config:
         for name, options in _section(tree, "strategies").items()
         if options is not None
     }
-    weights = registry.objectives[chosen["name"]].default_weights(objective)
     for name, options in strategies.items():
-        key, term = registry.strategies[name].default_weight or ("weight", name)
-        if term in weights and getattr(options, key, 0) is None:
-            strategies[name] = options.model_copy(update={key: float(weights[term])})
+        default = registry.strategies[name].default_weight
+        if default and getattr(options, default.option, 0) is None:
+            weight = registry.objectives[chosen["name"]].weight_of(
+                default.term, default.usual, default.power, objective
+            )
+            strategies[name] = options.model_copy(update={default.option: float(weight)})
     in_order = {name: strategies[name] for name in registry.strategies if name in strategies}
     config = validated(Config, {**tree, "objective": objective, "strategies": in_order})
     registry.check(config)
-    return config.model_copy(update={"data": registry.with_layout(config.data)})
+    policy = registry.policy(config)
+    options = policy.options.model_dump(mode="json", exclude_defaults=True) if policy else {}
+    memory = config.memory.model_copy(update={"options": options})
+    return config.model_copy(update={"data": registry.with_layout(config.data), "memory": memory})
 
 
 def _without_unused(config: Config, registry: "Registry") -> tuple[Config, dict[str, str]]:

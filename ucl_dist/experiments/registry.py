@@ -1,8 +1,8 @@
 """A run's parts by name: those that ucl-dist comes with, and those in a user's plug-ins."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import permutations
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ from pydantic import create_model
 from ucl_dist.config import Config, Options
 from ucl_dist.config.data import Data
 from ucl_dist.config.schema import Model, ObjectiveOptions
+from ucl_dist.config.text import Tree
 from ucl_dist.config.usage import ANYTHING
 from ucl_dist.config.validation import validated
 from ucl_dist.data.sources.catalog import Layout
@@ -19,6 +20,7 @@ from ucl_dist.engine.memory import Policy
 from ucl_dist.evaluation.protocols.protocol import Protocol
 from ucl_dist.evaluation.records import is_reserved
 from ucl_dist.experiments import built_in_code
+from ucl_dist.experiments.composition import cautions, check_methods
 from ucl_dist.experiments.patches import Patch, in_force
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.models.backbones import Backbone
@@ -38,6 +40,7 @@ TABLES: dict[str, tuple[type, str]] = {
     "DATASETS": (Layout, "dataset"),
     "PROTOCOLS": (Protocol, "protocol"),
 }
+WITH_PRESETS = ("OBJECTIVES", "STRATEGIES")  # each such part of a plug-in is a preset too
 TITLES = {word: title for title, (_, word) in TABLES.items()}
 
 
@@ -48,13 +51,15 @@ class Registry:
         self._tables: dict[str, dict[str, Any]] = {title: {} for title in TABLES}
         self._plugins: dict[tuple[str, str], Plugin] = {}  # by table and name
         self._modules: dict[tuple[str, str], str] = {}  # the name of the module that lists each part
+        self.presets: dict[str, Tree] = {}  # those of the plug-ins
         for module in _built_in():
             self._add(module, None)
         for plugin in map(Plugin, plugins):
             module = plugin.load()
-            if not TABLES.keys() & vars(module):
-                raise UserError(f"The plug-in {plugin.path} defines none of {', '.join(TABLES)}.")
+            if not {*TABLES, "PRESETS"} & vars(module).keys():
+                raise UserError(f"The plug-in {plugin.path} defines none of {', '.join(TABLES)} and PRESETS.")
             self._add(module, plugin)
+            self._add_presets(module)
         self.objectives: dict[str, type[Objective]] = self._tables["OBJECTIVES"]
         self.policies: dict[str, type[Policy]] = self._tables["POLICIES"]
         self.backbones: dict[str, Backbone] = self._tables["BACKBONES"]
@@ -76,6 +81,31 @@ class Registry:
                 self._modules[title, name] = module.__name__
                 if plugin:
                     self._plugins[title, name] = plugin
+
+    def _add_presets(self, module: ModuleType) -> None:
+        for name, keys in vars(module).get("PRESETS", {}).items():
+            if name in self.presets or not (isinstance(name, str) and name.isidentifier() and isinstance(keys, dict)):
+                raise UserError(f"{module.__file__}: '{name}' in PRESETS is taken, is not one word, or is no dict.")
+            self.presets[name] = keys
+
+    @property
+    def own_presets(self) -> list[str]:
+        """Return the names of all presets that the plug-ins bring."""
+        return [*self.presets, *(name for title, name in self._plugins if title in WITH_PRESETS)]
+
+    def shipped_parent(self, title: str, name: str) -> str | None:
+        """Return the name of the nearest built-in part that a plug-in's inherits from."""
+        shipped = {part: word for module in _built_in() for word, part in vars(module).get(title, {}).items()}
+        return next((shipped[parent] for parent in self.find(title, name).__mro__ if parent in shipped), None)
+
+    def promise(self, part: Any, name: str) -> Any:
+        """Return a part's `reads` or `leaves_projector_alone`, as far as it can be relied on.
+
+        Both say what some code does not do. So code that was not released is taken to do all, unless it says otherwise.
+        """
+        if not isinstance(part, type) or built_in_code.file_of(part.__module__) in built_in_code.released():
+            return getattr(part, name)
+        return vars(part).get(name)
 
     def find(self, title: str, name: str) -> Any:
         """A backbone's name may be a family's, such as `timm/`, followed by a member's."""
@@ -110,6 +140,13 @@ class Registry:
         options = self.find(title, name).Options
         return _with_name(options) if title == "OBJECTIVES" else options
 
+    def policy(self, config: Config) -> Policy | None:
+        if config.memory.policy == "none":
+            validated(Options, config.memory.options, "memory.options.")
+            return None
+        kind = self.find("POLICIES", config.memory.policy)
+        return kind(validated(kind.Options, config.memory.options, "memory.options."))
+
     def protocols(self, config: Config) -> dict[str, Protocol]:
         """Return those that score the run, by name. kNN is the last."""
         objective = self.objectives.get(config.objective.name, Objective)
@@ -128,7 +165,8 @@ class Registry:
 
     def reads(self, config: Config) -> set[str]:
         """The keys of `usage.READ_BY_PARTS`, and any others, that this run's parts read."""
-        declared = [self.find(*part).reads for part in (*self.in_use(config), ("DATASETS", config.data.dataset))]
+        parts = [self.find(*part) for part in (*self.in_use(config), ("DATASETS", config.data.dataset))]
+        declared = [self.promise(part, "reads") for part in parts]
         declared += [("eval.crop", "eval.bank_per_class")] if config.update.enabled else []  # the map and the gate do
         return {key for keys in declared for key in (ANYTHING if keys is None else keys)}
 
@@ -172,46 +210,26 @@ class Registry:
         own = [part for part in self.in_use(config) if part in self._plugins]
         return [name for title, name in own if any(name in vars(module).get(title, {}) for module in _built_in())]
 
+    def cautions(self, config: Config) -> list[str]:
+        return cautions(config, self)
+
     def check(self, config: Config) -> None:
         """Refuse a composition that makes no sense."""
         self.backbone(config.model)
         self.protocols(config)
-        if config.memory.policy != "none":
-            self.find("POLICIES", config.memory.policy)
-        objective = self.objectives[config.objective.name]
-        strategies = {name: self.strategies[name] for name in config.strategies}
-        methods = {config.objective.name: objective, **strategies}
-        for name, method in methods.items():
-            reason = method.refusal(config, objective)
-            if reason:
-                raise UserError(f"Cannot use {name}: {reason}.")
-        for (name, method), (other_name, other) in permutations(methods.items(), 2):
-            reason = method.clash(other, other_name, config.strategies.get(other_name))
-            if reason:
-                raise UserError(f"Cannot use {name}: {reason}.")
+        self.policy(config)
+        check_methods(config, self)
 
-        self._check_memory(config, strategies)
 
-    def _check_memory(self, config: Config, strategies: dict[str, type[Strategy]]) -> None:
-        name = config.memory.policy
-        if name == "none":
-            return
-        policy: type[Policy] = self.find("POLICIES", name)
-        if policy.needs_tasks and not config.knows_tasks:
-            raise UserError(f"memory.policy={name} needs task boundaries, which only offline streams have.")
-        if not any(strategy.needs_memory for strategy in strategies.values()):
-            replaying = min((s.order, word) for word, s in self.strategies.items() if s.replays)[1]
-            raise UserError(f"memory.policy is set, and no strategy uses the memory. Add one, such as -c {replaying}.")
-        fillers = [word for word, strategy in strategies.items() if strategy.fills_memory]
-        if fillers and not policy.needs_filling:
-            passive = next(word for word, other in self.policies.items() if other.needs_filling)
-            raise UserError(
-                f"Cannot use {fillers[0]}: it fills the memory itself, so it needs memory.policy={passive}."
-            )
-        # A strategy that does not say what it reads may do anything, such as fill the memory.
-        if policy.needs_filling and not any(s.fills_memory or s.reads is None for s in strategies.values()):
-            filling = next(word for word, strategy in self.strategies.items() if strategy.fills_memory)
-            raise UserError(f"memory.policy={name} needs a strategy that fills the memory, such as -c {filling}.")
+def tables_of(classes: Iterable[type]) -> dict[str, dict[str, type]]:
+    """Sort classes into the tables of a plug-in. `MyDER` gets the name `my_der`."""
+    tables: dict[str, dict[str, type]] = {}
+    for part in classes:
+        title = next((title for title, (base, _) in TABLES.items() if issubclass(part, base)), None)
+        if title is None:
+            raise UserError(f"{part.__name__} is no subclass of Objective, of Strategy or of another kind of part.")
+        tables.setdefault(title, {})[re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", part.__name__).lower()] = part
+    return tables
 
 
 @cache

@@ -2,14 +2,12 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ucl_dist.config import Config
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Positive
-from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
-from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
 from ucl_dist.objectives.simclr import SimCLR, nt_xent
 
@@ -19,30 +17,16 @@ class AdaptOptions(ObjectiveOptions):
     """The softmax's temperature."""
 
 
-class NoHead(Head):
-    """A projector without layers. A random one's first gradients would undo what the backbone knows."""
-
-    def __init__(self, width: int) -> None:
-        nn.Module.__init__(self)
-        self.layers = nn.Sequential()
-        self.bn_views = None
-        self.width = width
-
-    def forward(self, features: Tensor) -> Tensor:
-        return features
-
-
 class Adapt(Objective):
+    """It has no projector, since a random one's first gradients would undo what the backbone knows."""
+
     Options = AdaptOptions
     probe_rate = SimCLR.probe_rate
     contrasts = True
+    gradient_scale = SimCLR.gradient_scale
     weights: ClassVar = SimCLR.weights
     reads = ()
     distill = SimCLR.distill
-
-    def __init__(self, options: AdaptOptions, learner: Learner) -> None:
-        super().__init__(options, learner)
-        self.projector = NoHead(learner.width)
 
     @classmethod
     def title(cls, config: Config, strategies: dict[str, Any]) -> str:

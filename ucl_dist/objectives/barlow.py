@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Positive, Weight
-from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -34,9 +33,8 @@ def barlow_twins(a: Tensor, b: Tensor, off_diagonal: float, correction: int = 1,
 class BarlowTwins(Objective):
     Options = BarlowTwinsOptions
     probe_rate = 0.1
-    weights: ClassVar = {"alignment": 1000, "atd": 50, "der": 400, "pfr": 250, "si": 0.01}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 1000
+    weights: ClassVar = {"alignment": 1000, "atd": 50, "si": 0.01}
 
     def __init__(self, options: BarlowTwinsOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -49,10 +47,9 @@ class BarlowTwins(Objective):
             self.projector = Head([learner.width, hidden, dim], model.bn_views, last=nn.BatchNorm1d(dim))
 
     @classmethod
-    def default_weights(cls, options: BarlowTwinsOptions) -> dict[str, float]:
-        weights = super().default_weights(options)
-        # SI's importance grows with the loss by itself.
-        return {name: weight * (1 if name == "si" else options.scale) for name, weight in weights.items()}
+    def weight_of(cls, term: str, usual: float, power: int, options: BarlowTwinsOptions) -> float:
+        """A weight that falls with the scale is SI's, whose importance grows with the loss by itself."""
+        return super().weight_of(term, usual, power, options) * (1 if power < 0 else options.scale)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         z = step.embeddings

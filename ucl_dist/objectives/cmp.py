@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from ucl_dist.config import Config
 from ucl_dist.config.section import Probability
 from ucl_dist.config.usage import PREDICTOR
-from ucl_dist.engine.hooks import frozen_copy, move_towards
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.multi_crop import MultiCropOptions, total_coding_rate
 from ucl_dist.objectives.objective import Objective
@@ -21,9 +21,9 @@ class CMP(Objective):
 
     Options: ClassVar[type[MultiCropOptions]] = MultiCropOptions
     views = (2, None)
-    weights: ClassVar = {"alignment": 200, "atd": 2, "der": 80, "pfr": 50, "si": 0.5}
+    gradient_scale = 200
+    weights: ClassVar = {"alignment": 200}
     reads = PREDICTOR
-    leaves_projector_alone = True
     builds_on = "simsiam"
 
     def __init__(self, options: MultiCropOptions, learner: Learner) -> None:
@@ -70,25 +70,22 @@ class AveragedCMP(CMP):
 
     Options = AveragedOptions
     copies_backbone = True
-    reads = PREDICTOR
-    leaves_projector_alone = True
     builds_on = "byol"
 
     def __init__(self, options: AveragedOptions, learner: Learner) -> None:
         super().__init__(options, learner)
-        self.slow_backbone = frozen_copy(learner.backbone)
-        self.slow_projector = frozen_copy(self.projector)
+        self.teacher = Teacher(
+            self, follows=True, statistics="own", slow_backbone=learner.backbone, slow_projector=self.projector
+        )
 
     def scored(self) -> nn.Module | None:
-        return self.slow_backbone if self.options.scored == "average" else None
+        return self.teacher.backbone if self.options.scored == "average" else None
 
     def invariance(self, step: Step) -> Tensor:
-        features = step.encode(self.slow_backbone, ["main"], track=True)["main"]
-        return 2 - 2 * self._agreement(step, self.slow_projector(features))
+        return 2 - 2 * self._agreement(step, self.teacher.embeddings(step))
 
     def after_step(self, step: Step) -> None:
-        averages = [self.slow_backbone, self.slow_projector]
-        move_towards(averages, [step.learner.backbone, self.projector], 1 - self.options.momentum)
+        self.teacher.follow(self.options.momentum)
 
 
 OBJECTIVES = {"cmp": CMP, "cmp_byol": AveragedCMP}

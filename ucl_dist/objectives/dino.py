@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from ucl_dist.config import Config
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Positive, Probability
-from ucl_dist.config.usage import PROJECTOR
-from ucl_dist.engine.hooks import falling_rate, frozen_copy, move_towards
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
 
@@ -47,9 +46,8 @@ class DINO(Objective):
     Options = DINOOptions
     views = (2, None)
     copies_backbone = True
-    weights: ClassVar = {"atd": 0.04, "der": 2, "pfr": 1.25, "si": 25}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 5
+    weights: ClassVar = {"atd": 0.04, "si": 25}
     centre: Tensor
     steps: Tensor
 
@@ -65,7 +63,9 @@ class DINO(Objective):
         for name, weight in self.projector.named_parameters():
             nn.init.trunc_normal_(weight, std=deviation) if name.endswith("weight") else nn.init.zeros_(weight)
         self.prototypes = nn.Linear(dim, options.prototypes or dim**2, bias=False)
-        self.teacher = nn.ModuleList(map(frozen_copy, (learner.backbone, self.projector, self.prototypes)))
+        self.teacher = nn.ModuleList()
+        networks = {"0": learner.backbone, "1": self.projector, "2": self.prototypes}
+        self.average = Teacher(self.teacher, True, "own", **networks)
         self.register_buffer("centre", torch.zeros(self.prototypes.out_features))
         self.register_buffer("steps", torch.tensor(0))
 
@@ -78,17 +78,12 @@ class DINO(Objective):
         return super().refusal(config, objective)
 
     def scored(self) -> nn.Module | None:
-        return self.teacher[0] if self.options.scored == "average" else None
-
-    def plan(self, step: Step) -> None:
-        self._mean_logits: Tensor | None = None
+        return self.average.backbone if self.options.scored == "average" else None
 
     def loss(self, step: Step) -> dict[str, Tensor]:
-        backbone, projector, prototypes = self.teacher
-        features = step.encode(backbone, ["main"], track=True, largest_only=True)["main"]
-        targets = _cosines(projector(features[:, :2]), prototypes)
-        if self._mean_logits is None:  # later calls are for side gradients
-            self._mean_logits = targets.mean((0, 1))
+        _, projector, prototypes = self.average.networks
+        targets = _cosines(projector(self.average.features(step, largest_only=True)[:, :2]), prototypes)
+        step.notes["dino"] = targets.mean((0, 1))
         student = _cosines(step.embeddings, self.prototypes) / self.options.student_temperature
         return {"dino": self_distillation(student, (targets - self.centre) / self.options.teacher_temperature)}
 
@@ -96,9 +91,9 @@ class DINO(Objective):
         cast(Tensor, self.prototypes.weight.grad).mul_(self.steps >= self.options.frozen_steps)
 
     def after_step(self, step: Step) -> None:
-        rate = falling_rate(self.options.momentum, step.progress if step.learner.config.stream.mode == "offline" else 0)
-        move_towards([self.teacher], [step.learner.backbone, self.projector, self.prototypes], rate)
-        self.centre.lerp_(cast(Tensor, self._mean_logits), CENTRE_RATE)
+        is_offline = step.learner.config.stream.mode == "offline"
+        self.average.follow(self.options.momentum, step.progress if is_offline else 0)
+        self.centre.lerp_(step.notes["dino"], CENTRE_RATE)
         self.steps += 1
 
 

@@ -5,14 +5,12 @@ from typing import ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.objectives.multi_crop import MultiCrop
 
 
 class EMPSSL(MultiCrop):
-    weights: ClassVar = {"alignment": 200, "atd": 2, "der": 80, "pfr": 50, "si": 0.5}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 200
+    weights: ClassVar = {"alignment": 200}
 
     def invariance(self, z: Tensor) -> Tensor:
         """-mean over n, i of cos(z[i, n], mean_n z[i, n]), with no stop-gradient."""

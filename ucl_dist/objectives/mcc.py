@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ucl_dist.config.section import Positive
-from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.objectives.multi_crop import MultiCrop, MultiCropOptions
 
 
@@ -32,18 +31,14 @@ def multi_crop_contrast(z: Tensor, temperature: float, leave_one_out: bool = Fal
 
 class MCC(MultiCrop):
     Options = MCCOptions
-    weights: ClassVar = {"alignment": 200, "atd": 50, "der": 2000, "pfr": 1250, "si": 0.02}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 5000
+    weights: ClassVar = {"alignment": 200}
 
     def invariance(self, z: Tensor) -> Tensor:
         return multi_crop_contrast(z, self.options.temperature)
 
 
 class LeaveOneOutMCC(MCC):
-    reads = PROJECTOR
-    leaves_projector_alone = True
-
     def invariance(self, z: Tensor) -> Tensor:
         return multi_crop_contrast(z, self.options.temperature, leave_one_out=True)
 

@@ -6,12 +6,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ucl_dist.config import Config
+from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.hooks import Hooks
+from ucl_dist.engine.learner import Learner
 from ucl_dist.models.heads import Head
 
 
+class NoHead(Head):
+    """A projector without layers, so that the embeddings are the features."""
+
+    def __init__(self, width: int) -> None:
+        nn.Module.__init__(self)
+        self.layers = nn.Sequential()
+        self.bn_views = None
+        self.width = width
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features
+
+
 class Objective(Hooks):
-    """A subclass sets `projector` and defines `loss`, which reads `step.embeddings`: [images, views, dim]."""
+    """A subclass may set `projector`, and defines `loss`, which reads `step.embeddings`: [images, views, dim]."""
 
     views: ClassVar[tuple[int, int | None]] = (2, 2)  # the fewest and the most that it takes
     supervised: ClassVar[bool] = False  # only then may it call `step.labels`
@@ -19,9 +34,14 @@ class Objective(Hooks):
     probe_rate: ClassVar[float] = 0.3  # for CaSSLe's linear evaluation, as in its scripts
     per_image: ClassVar[bool] = False  # one image alone has a meaningful loss
 
-    # The default weights of strategies' terms beside this loss. These suit a gradient whose norm is about 0.5.
-    weights: ClassVar[dict[str, float]] = {"alignment": 1, "atd": 0.01, "der": 0.4, "pfr": 0.25, "si": 100}
-    projector: Head
+    # The norm of its gradient in the backbone, as a multiple of SimSiam's. Strategies' default weights follow from it.
+    gradient_scale: ClassVar[float] = 1
+    weights: ClassVar[dict[str, float]] = {}  # those of them that were chosen otherwise
+    reads: ClassVar[tuple[str, ...] | None] = PROJECTOR
+
+    def __init__(self, options: Any, learner: Learner) -> None:
+        super().__init__(options, learner)
+        self.projector: Head = NoHead(learner.width)
 
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:
@@ -40,8 +60,9 @@ class Objective(Hooks):
         return "+".join([config.objective.name, *strategies])
 
     @classmethod
-    def default_weights(cls, options: Any) -> dict[str, float]:
-        return {**Objective.weights, **cls.weights}
+    def weight_of(cls, term: str, usual: float, power: int, options: Any) -> float:
+        """Return the default weight of a strategy's term. The arguments are its `DefaultWeight`, and these options."""
+        return cls.weights.get(term, float(f"{usual * cls.gradient_scale**power:.12g}"))
 
     def scored(self) -> nn.Module | None:
         """A copy of the backbone, such as its moving average, to score and to save in its place."""

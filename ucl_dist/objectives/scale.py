@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Positive, Probability, Weight
-from ucl_dist.config.usage import PROJECTOR
-from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models.heads import Head
 from ucl_dist.objectives.objective import Objective
 
@@ -62,9 +61,8 @@ def forgetting(z: Tensor, past: Tensor) -> Tensor:
 class SCALE(Objective):
     Options = SCALEOptions
     copies_backbone = True
-    weights: ClassVar = {"atd": 0.06, "der": 2, "pfr": 1.25, "si": 3}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 5
+    weights: ClassVar = {"atd": 0.06, "si": 3}
     weight: Tensor
 
     def __init__(self, options: SCALEOptions, learner: Learner) -> None:
@@ -72,20 +70,20 @@ class SCALE(Objective):
         model = learner.config.model
         widths = [learner.width, model.projector_hidden or learner.width, model.projector_dim or 128]
         self.projector = Head(widths, model.bn_views, norm=False)
-        self.past = frozen_copy(learner.backbone)
+        self.teacher = Teacher(self, follows=True, past=learner.backbone)
         self.threshold = (0.3 if learner.config.joint else 0.1) if options.threshold is None else options.threshold
         self.register_buffer("weight", torch.zeros(()))
 
     def plan(self, step: Step) -> None:
         if step.repeat == 0:
-            self.past.load_state_dict(step.learner.backbone.state_dict())
+            self.teacher.catch_up()
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         z = F.normalize(step.embeddings, dim=-1)
         stream = len(step.arrivals)
         positives = step.agreed(pseudo_positives(step.features["main"], stream, self.threshold))
         contrast = pseudo_contrast(z, positives, stream, self.options.temperature)
-        past = self.projector(step.encode(self.past, ["main"], batch_statistics=False)["main"][:, :1])
+        past = self.projector(step.encode(self.teacher.backbone, ["main"], batch_statistics=False)["main"][:, :1])
         drift = forgetting(z[:, 0], F.normalize(past[:, 0], dim=-1))
         # Two images have no similarities to forget, so the weight waits for a step with more.
         first = (self.weight == 0) & (drift > 0)

@@ -11,7 +11,6 @@ from ucl_dist.config import Config
 from ucl_dist.config.presets import own_keys
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Positive
-from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -37,9 +36,8 @@ class SimCLR(Objective):
     Options = SimCLROptions
     probe_rate = 1.0
     contrasts = True
-    weights: ClassVar = {"atd": 0.04, "der": 2, "pfr": 1.25, "si": 25}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 5
+    weights: ClassVar = {"atd": 0.04, "si": 25}
 
     def __init__(self, options: SimCLROptions, learner: Learner) -> None:
         super().__init__(options, learner)

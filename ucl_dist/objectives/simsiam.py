@@ -31,7 +31,6 @@ class SimSiam(Objective):
     Options = SimSiamOptions
     per_image = True
     reads = PREDICTOR
-    leaves_projector_alone = True
 
     def __init__(self, options: SimSiamOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -46,7 +45,7 @@ class SimSiam(Objective):
     @classmethod
     def title(cls, config: Config, strategies: dict[str, Any]) -> str:
         """Trained on the memory alone, it is known as MinRed."""
-        others = [name for name, one in strategies.items() if not one.drops_stream_rows(config.strategies[name])]
+        others = [name for name in strategies if not getattr(config.strategies[name], "memory_only", False)]
         is_minred = cls is SimSiam and len(others) < len(strategies)
         return "+".join(["minred", *others]) if is_minred else super().title(config, strategies)
 

@@ -19,9 +19,8 @@ class Supervised(Objective):
     views = (1, None)
     supervised = True
     per_image = True
-    weights: ClassVar = {"atd": 0.05, "der": 0.4, "si": 4}
+    weights: ClassVar = {"atd": 0.05, "si": 4}
     reads = ()
-    leaves_projector_alone = True
 
     def __init__(self, options: ObjectiveOptions, learner: Learner) -> None:
         super().__init__(options, learner)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ucl_dist.config.schema import ObjectiveOptions
 from ucl_dist.config.section import Weight
-from ucl_dist.config.usage import PROJECTOR
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
 from ucl_dist.models.heads import Head
@@ -27,9 +26,8 @@ class VICReg(Objective):
     """MSE between the views, plus for each view mean relu(1 - std) and the squared covariances over dim."""
 
     Options = VICRegOptions
-    weights: ClassVar = {"alignment": 25, "atd": 2, "der": 80, "pfr": 50, "si": 0.5}
-    reads = PROJECTOR
-    leaves_projector_alone = True
+    gradient_scale = 200
+    weights: ClassVar = {"alignment": 25}
 
     def __init__(self, options: VICRegOptions, learner: Learner) -> None:
         super().__init__(options, learner)

@@ -10,7 +10,6 @@ class ByStrategy(Policy):
     """Leaves the choice to a strategy, which calls `memory.keep`. Otherwise the new batch is dropped."""
 
     needs_filling = True
-    reads = ()
 
     def keep(self, memory: Memory, step: Step) -> np.ndarray:
         return np.arange(len(memory) - memory.fresh)

@@ -9,8 +9,6 @@ from ucl_dist.engine.step import Step
 class FIFO(Policy):
     """Keeps the newest images."""
 
-    reads = ()
-
     def keep(self, memory: Memory, step: Step) -> np.ndarray:
         return memory.newest()
 

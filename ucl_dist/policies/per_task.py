@@ -12,7 +12,6 @@ class PerTask(Policy):
     """An equal share for each task, drawn evenly from its distinct images. Only earlier tasks are replayed."""
 
     needs_tasks = True
-    reads = ()
 
     @classmethod
     def looks_ahead(cls, config: Config) -> str | None:

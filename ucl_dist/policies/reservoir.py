@@ -9,8 +9,6 @@ from ucl_dist.engine.step import Step
 class Reservoir(Policy):
     """Every image that has arrived is equally likely to be held."""
 
-    reads = ()
-
     def keep(self, memory: Memory, step: Step) -> np.ndarray:
         kept = np.arange(min(len(memory), memory.capacity))
         late = np.arange(len(kept), len(memory))

@@ -17,8 +17,6 @@ class AGEM(Strategy):
 
     needs_memory = True
     order = 70
-    reads = ()
-    leaves_projector_alone = True
 
     def acts(self, step: Step) -> bool:
         return len(step.recalled.ids) > 1

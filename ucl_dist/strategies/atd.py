@@ -1,7 +1,7 @@
 """Alternate Task Discrimination (Cheng et al., 2024)."""
 
 from dataclasses import replace
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from ucl_dist.config.section import Positive, Weight
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
-from ucl_dist.strategies.strategy import Strategy
+from ucl_dist.strategies.distillation import Distillation
+from ucl_dist.strategies.strategy import DefaultWeight, Strategy
 
 
 class ATDOptions(Options):
@@ -39,11 +40,10 @@ class ATD(Strategy):
     """The encoder steps with the discriminator frozen (equation 9), then the reverse (equation 10)."""
 
     Options = ATDOptions
+    default_weight = DefaultWeight("atd", 0.01)
     needs_tasks = True
     needs_stream_rows = True
     order = 90
-    reads = ()
-    leaves_projector_alone = True
     revision = 2
 
     def __init__(self, options: ATDOptions, learner: Learner) -> None:
@@ -79,10 +79,8 @@ class ATD(Strategy):
         features = step.encode(step.learner.backbone)
         previous = None
         for other in step.learner.strategies.values():
-            teacher = cast(Strategy, other).teacher()
-            if teacher is not None:
-                name = self._stream(step)
-                previous = step.encode(teacher, [name])[name]
+            if isinstance(other, Distillation) and step.task:
+                previous = other.teacher.features(step, self._stream(step))
         step.update(self.discriminator, lambda: self._loss(step, features, previous))
 
     def _loss(self, step: Step, features: dict[str, Tensor], previous: Tensor | None = None) -> Tensor:

@@ -9,9 +9,6 @@ from ucl_dist.strategies.distillation import Distillation
 class CaSSLe(Distillation):
     """A predictor must recover the last task's embeddings from the present ones, by the objective's own loss."""
 
-    reads = ("model.projector_hidden",)
-    leaves_projector_alone = True
-
     def terms(self, step: Step, predicted: Tensor, old: Tensor) -> dict[str, Tensor]:
         return {"cassle": step.learner.objective.distill(predicted, old)}
 

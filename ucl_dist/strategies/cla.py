@@ -8,11 +8,11 @@ from torch import Tensor
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Options
 from ucl_dist.config.section import Probability, Weight
-from ucl_dist.engine.hooks import frozen_copy, move_towards
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models.heads import Head
-from ucl_dist.strategies.strategy import Replaying
+from ucl_dist.strategies.strategy import DefaultWeight, Replaying
 
 
 class AlignmentOptions(Options):
@@ -24,8 +24,9 @@ class Alignment(Replaying):
     """L = -omega * mean cos(aligner(z), target), over the replayed views. A subclass gives the targets."""
 
     Options: ClassVar[type[AlignmentOptions]] = AlignmentOptions
-    default_weight = ("omega", "alignment")
+    default_weight = DefaultWeight("alignment", 1, power=0, option="omega")
     order = 45
+    reads = ("model.predictor_hidden",)
 
     def __init__(self, options: AlignmentOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -58,36 +59,26 @@ class ToAverage(Alignment):
 
     Options = AverageOptions
     copies_backbone = True
-    reads = ("model.predictor_hidden",)
-    leaves_projector_alone = True
 
     def __init__(self, options: AverageOptions, learner: Learner) -> None:
         super().__init__(options, learner)
-        self.slow_backbone = frozen_copy(learner.backbone)
-        self.slow_projector = frozen_copy(learner.objective.projector)
+        projector = learner.objective.projector
+        self.teacher = Teacher(
+            self, follows=True, statistics="copied", slow_backbone=learner.backbone, slow_projector=projector
+        )
 
     def targets(self, step: Step) -> Tensor:
-        return self.slow_projector(step.encode(self.slow_backbone, ["main"])["main"][len(step.arrivals) :])
+        _, projector = self.teacher.networks
+        return projector(self.teacher.features(step)[len(step.arrivals) :])
 
     def after_step(self, step: Step) -> None:
-        learned = [step.learner.backbone, step.learner.objective.projector]
-        move_towards([self.slow_backbone, self.slow_projector], learned, 1 - self.options.momentum)
+        self.teacher.follow(self.options.momentum)
 
 
 class ToStored(Alignment):
     """The target lies beside the image: its views' mean on arrival, moved halfway to the new mean at each replay."""
 
     stores_features = True
-    reads = ("model.predictor_hidden",)
-    leaves_projector_alone = True
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if getattr(other, "mixes_images", False):
-            return f"it stores an image's embedding, and under {name} there are only mixtures"
-        if getattr(other, "grows_backbone", False):
-            return f"under {name}, a stored embedding is of another column"
-        return super().clash(other, name, options)
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         step.memory.store("cla", step.embeddings[: len(step.arrivals)].mean(1))

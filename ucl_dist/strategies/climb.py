@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import count, islice
-from typing import Any, cast
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Options
 from ucl_dist.config.section import Count
-from ucl_dist.engine.centroids import WINDOW, Cluster, Clusters
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.strategies.centroids import WINDOW, Cluster, Clusters
 from ucl_dist.strategies.strategy import Strategy
 
 
@@ -37,9 +37,9 @@ class CLIMB(Strategy):
     needs_memory = True
     needs_stream_rows = True
     fills_memory = True
+    excludes: ClassVar = {"grows_backbone": "it fills the memory by one network's embeddings, so drop {}"}
     order = 20
     reads = ("eval.crop",)
-    leaves_projector_alone = True
     centres: Tensor
     counts: Tensor  # each cluster's images, matches and age. The long-term ones begin at `most_short`
     distances: Tensor  # the recent ones, after as many of -1 as they are too few
@@ -54,16 +54,11 @@ class CLIMB(Strategy):
 
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:
-        limits = cast(CLIMBOptions, config.strategies["climb"]).empty(config.memory.capacity)
-        if limits.most_short + limits.most_long * limits.size > config.memory.capacity:
-            return "its long-term images, and one for each short-term centroid, must fit in memory.capacity"
+        capacity = config.memory.capacity
+        for limits in [own.empty(capacity) for own in config.strategies.values() if isinstance(own, CLIMBOptions)]:
+            if limits.most_short + limits.most_long * limits.size > capacity:
+                return "its long-term images, and one for each short-term centroid, must fit in memory.capacity"
         return super().refusal(config, objective)
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if getattr(other, "fills_memory", False) or getattr(other, "grows_backbone", False):
-            return f"it fills the memory itself, by one network's embeddings, so drop {name}"
-        return super().clash(other, name, options)
 
     def plan(self, step: Step) -> None:
         memory = step.memory

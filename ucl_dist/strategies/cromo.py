@@ -1,7 +1,7 @@
 """CroMo-Mixup (Mushtaq et al., 2024)."""
 
 from dataclasses import replace
-from typing import Any
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -26,13 +26,7 @@ class CroMo(Distillation):
     Options = CroMoOptions
     needs_memory = True
     needs_stream_rows = True
-    reads = ("model.projector_hidden",)
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if getattr(other, "mixes_images", False):
-            return f"it mixes the arriving images itself, so drop {name}"
-        return super().clash(other, name, options)
+    excludes: ClassVar = {"mixes_images": "it mixes the arriving images itself, so drop {}"}
 
     def plan(self, step: Step) -> None:
         count = min(len(step.arrivals), len(step.recalled.ids))
@@ -49,7 +43,8 @@ class CroMo(Distillation):
             stored, share = blend
             with statistics_frozen(objective.projector):
                 mixed = objective.projector(step.features["cromo"])
-            then = self.old_projector(step.encode(self.old_backbone, {"stored": stored})["stored"])
+            backbone, projector = self.teacher.networks
+            then = projector(step.encode(backbone, {"stored": stored})["stored"])
             now = step.embeddings[: len(mixed)]
             terms["cromo_mixtures"] = share * objective.distill(mixed, now) + (1 - share) * objective.distill(
                 mixed, then

@@ -1,7 +1,5 @@
 """Dark Experience Replay (Buzzega et al., 2020), and Madaan et al.'s unsupervised form of it."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from ucl_dist.config.views import Views
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
-from ucl_dist.strategies.strategy import Strategy
+from ucl_dist.strategies.strategy import DefaultWeight, Strategy
 
 
 class DEROptions(Options):
@@ -26,12 +24,11 @@ class DER(Strategy):
     """
 
     Options = DEROptions
+    default_weight = DefaultWeight("der", 0.4)
     needs_memory = True
     needs_stream_rows = True
     order = 60
     stores_features = True
-    reads = ()
-    leaves_projector_alone = True
     revision = 2
 
     def __init__(self, options: DEROptions, learner: Learner) -> None:
@@ -46,12 +43,6 @@ class DER(Strategy):
             mean=views.mean,
             std=views.std,
         )
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if getattr(other, "mixes_images", False):
-            return f"it stores each arriving image's features, and {name} shows the encoder only mixtures"
-        return super().clash(other, name, options)
 
     def plan(self, step: Step) -> None:
         if len(step.recalled.ids) > 1:  # BatchNorm needs two

@@ -2,14 +2,14 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ucl_dist import config
 from ucl_dist.config.schema import Options
 from ucl_dist.config.section import Weight
-from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models.heads import Head
 from ucl_dist.strategies.strategy import Strategy
 
@@ -25,7 +25,10 @@ class Distillation(Strategy):
     Options: ClassVar[type[DistillationOptions]] = DistillationOptions
     needs_tasks = True
     copies_backbone = True
+    distils = True
+    excludes: ClassVar = {"distils": "it and {} both distil the last task's embeddings, so drop one"}
     order = 85
+    reads = ("model.projector_hidden",)
 
     @classmethod
     def refusal(cls, config: config.Config, objective: Any) -> str | None:
@@ -33,23 +36,13 @@ class Distillation(Strategy):
             return "it distils a self-supervised projector, and the objective has none"
         return super().refusal(config, objective)
 
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if issubclass(other, Distillation):
-            return f"it and {name} both distil the last task's embeddings, so drop one"
-        return super().clash(other, name, options)
-
     def start_task(self, learner: Learner, task: int) -> None:
         if task == 1:
             model = learner.config.model
             dim = learner.objective.projector.width
             self.predictor = Head([dim, min(2048, model.projector_hidden or 2048), dim], model.bn_views)
         if task > 0:
-            self.old_backbone = frozen_copy(learner.backbone)
-            self.old_projector = frozen_copy(learner.objective.projector)
-
-    def teacher(self) -> nn.Module | None:
-        return getattr(self, "old_backbone", None)
+            self.teacher = Teacher(self, old_backbone=learner.backbone, old_projector=learner.objective.projector)
 
     def acts(self, step: Step) -> bool:
         return bool(step.task) and super().acts(step)
@@ -57,7 +50,7 @@ class Distillation(Strategy):
     def loss(self, step: Step) -> dict[str, Tensor]:
         if not step.task:
             return {}
-        old = self.old_projector(step.encode(self.old_backbone, ["main"])["main"])
+        old = self.teacher.embeddings(step)
         terms = self.terms(step, self.predictor(step.embeddings), old)
         return {name: self.options.weight * term for name, term in terms.items()}
 

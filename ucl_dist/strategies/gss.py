@@ -22,8 +22,6 @@ class GSS(Replaying):
 
     order = 50
     fills_memory = True
-    reads = ()
-    leaves_projector_alone = True
 
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:

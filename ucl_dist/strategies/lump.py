@@ -26,8 +26,6 @@ class LUMP(Strategy):
     needs_stream_rows = True
     order = 30
     mixes_images = True
-    reads = ()
-    leaves_projector_alone = True
 
     @classmethod
     def refusal(cls, config: config.Config, objective: Any) -> str | None:

@@ -14,8 +14,6 @@ class Multitask(Strategy):
 
     Options = MultitaskOptions
     order = 10
-    reads = ()
-    leaves_projector_alone = True
 
     def acts(self, step: Step) -> bool:
         return step.learner.tasks > 1

@@ -11,9 +11,9 @@ from ucl_dist.config import Config
 from ucl_dist.config.schema import Options
 from ucl_dist.config.section import Weight
 from ucl_dist.engine.crops import Crops
-from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.strategies.strategy import Strategy
 
 
@@ -37,9 +37,12 @@ class OsirisR(Strategy):
 
     Options: ClassVar[type[Options]] = OsirisOptions
     needs_memory = True
+    keeps_memory_apart = True
+    excludes: ClassVar = dict.fromkeys(
+        ("keeps_memory_apart", "replays", "mixes_images"),
+        "it keeps the memory's images apart from the stream's, so drop {}",
+    )
     order = 60
-    reads = ()
-    leaves_projector_alone = True
 
     def __init__(self, options: OsirisOptions, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -50,12 +53,6 @@ class OsirisR(Strategy):
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:
         return super().refusal(config, objective) if objective.contrasts else "it adds to SimCLR's loss, and no other"
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if issubclass(other, OsirisR) or getattr(other, "replays", False) or getattr(other, "mixes_images", False):
-            return f"it keeps the memory's images apart from the stream's, so drop {name}"
-        return super().clash(other, name, options)
 
     def start_task(self, learner: Learner, task: int) -> None:
         if task == 1:
@@ -88,16 +85,14 @@ class OsirisD(OsirisR):
 
     needs_tasks = True
     copies_backbone = True
-    reads = ()
-    leaves_projector_alone = True
 
     def start_task(self, learner: Learner, task: int) -> None:
         super().start_task(learner, task)
         if task > 0:
-            self.old_backbone = frozen_copy(learner.backbone)
+            self.teacher = Teacher(self, old_backbone=learner.backbone)
 
     def past(self, step: Step, new: Tensor, stored: Tensor) -> Tensor:
-        old = self.embedded(step.encode(self.old_backbone, ["main"])["main"])
+        old = self.embedded(self.teacher.features(step))
         return (info_nce(new, old, old, self.temperature, True) + info_nce(old, new, new, self.temperature, True)) / 2
 
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from ucl_dist.config.schema import Options
 from ucl_dist.config.section import Weight
-from ucl_dist.engine.hooks import frozen_copy
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
+from ucl_dist.engine.teacher import Teacher
 from ucl_dist.models.heads import Head
-from ucl_dist.strategies.strategy import Strategy
+from ucl_dist.strategies.strategy import DefaultWeight, Strategy
 
 
 class PFROptions(Options):
@@ -21,11 +21,10 @@ class PFR(Strategy):
     """From the second task on, L = -cos(predictor(features), the last task's features), before any projector."""
 
     Options = PFROptions
+    default_weight = DefaultWeight("pfr", 0.25)
     needs_tasks = True
     copies_backbone = True
     order = 86
-    reads = ()
-    leaves_projector_alone = True
 
     def start_task(self, learner: Learner, task: int) -> None:
         if task == 1:
@@ -33,7 +32,7 @@ class PFR(Strategy):
                 [learner.width, max(1, learner.width // 2), learner.width], learner.config.model.bn_views
             )
         if task > 0:
-            self.old_backbone = frozen_copy(learner.backbone)
+            self.teacher = Teacher(self, old_backbone=learner.backbone)
 
     def acts(self, step: Step) -> bool:
         return bool(step.task) and super().acts(step)
@@ -41,7 +40,7 @@ class PFR(Strategy):
     def loss(self, step: Step) -> dict[str, Tensor]:
         if not step.task:
             return {}
-        old = step.encode(self.old_backbone, ["main"])["main"]
+        old = self.teacher.features(step)
         cosines = F.cosine_similarity(self.predictor(step.features["main"]), old, dim=-1)
         return {"pfr": -self.options.weight * cosines.mean()}
 

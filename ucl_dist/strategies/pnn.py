@@ -15,8 +15,6 @@ class PNN(Strategy):
     needs_tasks = True
     grows_backbone = True
     order = 20
-    reads = ()
-    leaves_projector_alone = True
 
     def __init__(self, options: Options, learner: Learner) -> None:
         super().__init__(options, learner)
@@ -29,12 +27,6 @@ class PNN(Strategy):
         if (config.model.norm, config.model.activation) != ("batch", "relu"):
             return "its lateral connections have BatchNorm and ReLU, and so must its columns"
         return super().refusal(config, objective)
-
-    @classmethod
-    def clash(cls, other: Any, name: str, options: Any) -> str | None:
-        if getattr(other, "stores_features", False):
-            return f"{name} would tie a new column's features to those of another column"
-        return super().clash(other, name, options)
 
     def acts(self, step: Step) -> bool:
         return bool(step.task)

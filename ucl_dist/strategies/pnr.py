@@ -35,8 +35,6 @@ class PNR(Distillation):
     """CaSSLe, with each prediction also pushed away from the old embedding of the image's other view."""
 
     Options = PNROptions
-    reads = ("model.projector_hidden",)
-    leaves_projector_alone = True
 
     @classmethod
     def refusal(cls, config: Config, objective: Any) -> str | None:

@@ -23,12 +23,6 @@ class Replay(Strategy):
     needs_memory = True
     order = 40
     replays = True
-    reads = ()
-    leaves_projector_alone = True
-
-    @classmethod
-    def drops_stream_rows(cls, options: ReplayOptions) -> bool:
-        return options.memory_only
 
     def check_stream(self, learner: Learner, images: int) -> None:
         if self.options.memory_only and images < learner.config.memory.capacity:

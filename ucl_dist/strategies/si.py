@@ -7,7 +7,7 @@ from ucl_dist.config.schema import Options
 from ucl_dist.config.section import Positive, Weight
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
-from ucl_dist.strategies.strategy import Strategy
+from ucl_dist.strategies.strategy import DefaultWeight, Strategy
 
 
 class SIOptions(Options):
@@ -34,11 +34,10 @@ class SI(Strategy):
     """
 
     Options = SIOptions
+    default_weight = DefaultWeight("si", 100, power=-1)
     needs_tasks = True
     copies_backbone = True
     order = 80
-    reads = ()
-    leaves_projector_alone = True
     revision = 2
     anchor: Tensor
     importance: Tensor
