@@ -239,6 +239,16 @@ def test_learned_months_leave_the_shards_and_the_labelled_set_stays(ffcv):
     assert Updates("another", labelled="labelled", **ffcv)()["2026-01"] == [0, 1, 2, 3]
 
 
+def test_the_shards_of_a_month_that_was_withdrawn_before_it_was_learned_go_too(ffcv):
+    update = Updates(**ffcv)
+    update()
+    upload("2026-02", [4, 5])
+    update.begin()
+    shutil.rmtree(PHOTOS / "2026-02")
+    upload("2026-03", [6, 7])
+    assert (update(), photos_under("shards", range(8))) == ({"2026-03": [6, 7]}, [])
+
+
 @pytest.mark.parametrize("ending", ["learns", "is deleted"])
 def test_shards_stay_for_a_run_that_has_yet_to_learn_them(ffcv, ending):
     stopped, quick = Updates("stopped", **ffcv), Updates(**ffcv)

@@ -1,6 +1,7 @@
 """What a run leaves in a shard folder: a claim on its shards while it needs them, and no photos once it has learned."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +23,10 @@ def hold(prepared: Prepared, run: Path) -> None:
         return
     Seen.load(run / SEEN).with_shard_folder(prepared.folder).save(run / SEEN)
     needed = replace(prepared.manifest, entries=prepared.manifest.entries[prepared.past_parts :]).files
-    if os.access(prepared.folder, os.W_OK):
-        claim = {"format": CLAIM_FORMAT, "run": str(run.resolve()), "files": sorted(needed)}
-        write_json(_claim_path(prepared.folder, run), claim)
+    path = _claim_path(prepared.folder, run)
+    if needed and os.access(prepared.folder, os.W_OK):
+        files = sorted(needed | _claimed([path]))  # with those of an update that was given up, which go with these
+        write_json(path, {"format": CLAIM_FORMAT, "run": str(run.resolve()), "files": files})
 
 
 def settle(prepared: Prepared, run: Path) -> None:
@@ -36,32 +38,37 @@ def settle(prepared: Prepared, run: Path) -> None:
         return
     own = Seen.load(run / SEEN)
     seen = own.with_files_of(prepared.seen or Seen.load(prepared.folder / SEEN)).with_shard_folder(prepared.folder)
-    if seen.shard_folders != own.shard_folders or not np.isin(seen.rows["stamp"], own.rows["stamp"]).all():
+    is_known = np.isin(seen.rows["stamp"] ^ seen.rows["file"], own.rows["stamp"] ^ own.rows["file"])
+    if seen.shard_folders != own.shard_folders or not is_known.all():
         seen.save(run / SEEN)
     learned = np.concatenate([entry.image_hashes for entry in prepared.manifest.training])
     for folder in map(Path, seen.shard_folders):
         if os.access(folder, os.W_OK):
             with locked(folder / ".lock"), clearing_partials(folder), writing(folder):
-                _claim_path(folder, run).unlink(missing_ok=True)
+                claim = _claim_path(folder, run)
+                own_shards = _claimed([claim])
+                claim.unlink(missing_ok=True)
                 if not is_locked(folder / READERS):
-                    _remove_learned(folder, learned, seen)
+                    _remove_learned(folder, learned, own_shards, seen)
 
 
 def _claim_path(folder: Path, run: Path) -> Path:
     return folder / f"claim-{digest(str(run.resolve()))[:12]}.json"
 
 
-def _claimed(folder: Path) -> set[str]:
-    claims = [read_json(path, CLAIM_FORMAT) for path in folder.glob("claim-*.json")]
+def _claimed(paths: Iterable[Path]) -> set[str]:
+    claims = [read_json(path, CLAIM_FORMAT) for path in paths if path.exists()]
     return {file for claim in claims if os.path.lexists(claim["run"]) for file in claim["files"]}
 
 
-def _remove_learned(folder: Path, learned: np.ndarray, seen: Seen) -> None:
-    claimed = _claimed(folder)
+def _remove_learned(folder: Path, learned: np.ndarray, own_shards: set[str], seen: Seen) -> None:
+    claimed = _claimed(folder.glob("claim-*.json"))
 
     def is_spent(entry: Entry) -> bool:
-        is_learned = entry.split == "train" and np.isin(entry.image_hashes, learned).any()
-        return bool(is_learned) and not (entry.shard and entry.shard.file in claimed)
+        file = entry.shard.file if entry.shard else None
+        if entry.split != "train" or file in claimed:
+            return False
+        return file in own_shards or bool(np.isin(entry.image_hashes, learned).any())
 
     for path, manifest in manifests_in(folder).items():
         files = manifest.files

@@ -14,7 +14,7 @@ from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import check_format, replacing
 
 FORMAT = 1
-LEVEL = 1  # of deflate. Higher ones take several times as long on photographs, and save little more
+LEVEL = 1  # of deflate. On photographs, level 6 takes longer and saves no more
 
 
 def write_memory_pixels(path: Path, images: Iterable[tuple[int, np.ndarray]]) -> None:

@@ -41,7 +41,10 @@ class Reader:
                 from ucl_dist.data.shards.beton import Beton
 
                 assert entry.shard is not None
-                self._parts.append(Beton(prepared.folder / entry.shard.file).read)
+                try:
+                    self._parts.append(Beton(prepared.folder / entry.shard.file).read)
+                except OSError as error:
+                    raise _changed(error) from error
 
     def read(self, ids: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
         """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""
