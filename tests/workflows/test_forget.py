@@ -14,6 +14,7 @@ import ucl_dist
 from tests.images import picture, write_classes
 from tests.months import PHOTOS, photo, photos_under, upload
 from tests.tiny import Tiny, final_state
+from ucl_dist.cli import main
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.manifest import READERS
 from ucl_dist.data.shards.reading import Reader
@@ -66,6 +67,26 @@ def test_a_deleted_folder_can_be_forgotten_and_the_run_goes_on_with_an_empty_mem
     upload("2026-02", [6, 7, 8])
     ucl_dist.continue_run(run.path)
     assert kept() == [6, 7, 8]
+
+
+def test_an_update_that_stopped_within_a_batch_resumes_without_them():
+    upload("2026-01", range(6))
+    run = train("stream.repeats=3")
+    upload("2026-02", range(6, 10))
+    ucl_dist.continue_run(run.path, f"train.stop_after={run.results()['steps'] + 1}")
+    forget(run, [PHOTOS / "2026-01"])
+    ucl_dist.continue_run(run.path)
+    assert kept() == [6, 7, 8, 9]
+
+
+def test_no_undo_and_no_branch_brings_them_back(run):
+    upload("2026-02", range(6, 10))
+    ucl_dist.continue_run(run.path)
+    forget(run, [PHOTOS / "2026-01/0.png", PHOTOS / "2026-02/6.png"])
+    main(["continue", "run", "--from", "2026-01"])
+    assert (kept(), run.results()["images"]["stream"]) == ([1, 2, 3, 4, 5, 7, 8, 9], [6, 3])
+    main(["train", "--from", "run", "--task", "2026-01", "run_dir=branch"])
+    assert photos_under("branch", ALL) == kept()
 
 
 def test_a_path_stands_for_all_that_it_has_held(run):

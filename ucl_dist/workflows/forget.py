@@ -17,7 +17,7 @@ from ucl_dist.data.shards.memory_pixels import MemoryPixels, write_memory_pixels
 from ucl_dist.data.shards.seen import SEEN, Seen, holds_any
 from ucl_dist.data.sources.every_image import every_image
 from ucl_dist.experiments.history import Stage
-from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.runs import BusyError, Run
 from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.locks import is_locked, locked
@@ -67,7 +67,7 @@ def forget(run: Run, files: Sequence[Path]) -> Forgotten:
         for folder in folders:
             held = held_in_shards(folder, hashes)
             if held and is_locked(folder / READERS):
-                raise UserError(f"A run is reading the shards in {folder}. Repeat the command when it has ended.")
+                raise BusyError(f"A run is reading the shards in {folder}. Repeat the command when it has ended.")
             in_shards |= held
 
         # The record comes first, so that no kill leaves an image that is half erased and may be learned.

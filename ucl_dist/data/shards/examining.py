@@ -17,6 +17,7 @@ from ucl_dist.data.shards.spool import Read, Spool, stamp_of
 from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels
 from ucl_dist.data.sources.items import Packed, contents, why_unreadable
 from ucl_dist.data.sources.threads import ahead
+from ucl_dist.runtime.errors import RunError
 from ucl_dist.runtime.limits import cores
 from ucl_dist.runtime.storage import file_stamp
 
@@ -82,7 +83,7 @@ def examine(
             if twin < len(twins) and int(twins_files[twin]) == file:
                 return file, twins["pixels"][twin], twins["kind"][twin]
             image, levels = _picture(content, data)
-        except MemoryError:
+        except (MemoryError, RunError):
             raise
         except Exception as error:  # decoders raise errors of many types
             files.reasons[files.paths[place]] = why_unreadable(error)

@@ -20,7 +20,7 @@ from ucl_dist.data.sources.decode import DEEPEST, Levels, decode_with_levels
 from ucl_dist.data.sources.items import contents, why_unreadable
 from ucl_dist.data.sources.layouts import layout_of
 from ucl_dist.data.sources.threads import ahead
-from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.storage import aside, digest, file_digest, file_stamp, replacing, writing
 
 T = TypeVar("T")
@@ -159,7 +159,7 @@ class Scanner:
                     return spooled
                 content = contents(item)
                 image, levels = decode_with_levels(content, reading_of(self.data, self.white))
-            except MemoryError:
+            except (MemoryError, RunError):
                 raise
             except Exception as error:  # decoders raise errors of many types
                 self.unreadable[item] = why_unreadable(error)
