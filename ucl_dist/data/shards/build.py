@@ -68,7 +68,7 @@ def prepare(
     If it has been `checked` already and its shards are untouched, it is not even listed. The two functions may
     refuse the command: before any image is read, and before a new manifest takes the place of the old.
     """
-    if checked and resolve_loader(data) == "ffcv":
+    if checked and data._past is None and resolve_loader(data) == "ffcv":
         folder = shard_folder(data)
         stored = load_manifest(folder / MANIFEST)
         whole = stored and all(entry.shard and entry.shard.is_untouched(folder) for entry in stored.entries)
