@@ -50,7 +50,7 @@ class Arrangement(Section):
     images: str | None = None
     """The folder at which a list's paths start, from the list's own."""
     ignore: tuple[str, ...] = ()
-    """Files and folders to leave out: names, or paths from the top, with `*` for any text."""
+    """Files and folders to leave out: names anywhere, or paths from the top if they have a slash. `*` is any text."""
 
 
 class Data(Section):

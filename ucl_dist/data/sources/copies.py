@@ -1,12 +1,41 @@
-"""Files that are copies of one another, byte for byte."""
+"""Holding out test images, so that no copy of one stays among the training images."""
 
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
+from ucl_dist.config.data import Data
+from ucl_dist.data.sources.catalog import ByClass
 from ucl_dist.data.sources.items import Packed, contents
+from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.runtime.seeds import generator
+
+log = logging.getLogger(__name__)
+
+
+def hold_out(images: dict[str, list[str]], data: Data) -> tuple[ByClass, ByClass]:
+    """A seeded share of each class becomes the test split."""
+    if not data._keeps_copies:
+        distinct = {name: without_copies(paths) for name, paths in images.items()}
+        copies = sorted(set(chain(*images.values())).difference(*distinct.values()))
+        if copies:
+            log.warning("Left out %d copies of other images in their class: %s.", len(copies), listing(copies, 2))
+        images = distinct
+    single = [name for name, paths in images.items() if len(paths) < 2]
+    if single:
+        raise UserError(f"The class {listing(single)} has one image, and needs one each to train and to test.")
+    train = {}
+    test = {}
+    for name, paths in images.items():
+        count = min(max(1, round(data.hold_out * len(paths))), len(paths) - 1)
+        held = set(generator(data.split_seed, f"hold out {name}").permutation(len(paths))[:count].tolist())
+        train[name] = [path for i, path in enumerate(paths) if i not in held]
+        test[name] = [path for i, path in enumerate(paths) if i in held]
+    return train, test
 
 
 def without_copies(paths: list[str]) -> list[str]:

@@ -1,25 +1,34 @@
 """All the images of a file, a folder, a list or packs, whatever their labels and splits, in bounded memory."""
 
+import logging
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
-from ucl_dist.config.data import Data
-from ucl_dist.data.sources.folders import EXTENSIONS, files_below, natural
-from ucl_dist.data.sources.rows import holds_rows, read_rows
+from ucl_dist.config.data import Arrangement, Data
+from ucl_dist.data.sources.account import Account
+from ucl_dist.data.sources.finding import from_lists, holder_of
+from ucl_dist.data.sources.inventory import Inventory, is_there
+from ucl_dist.data.sources.rows import Row
 from ucl_dist.runtime.errors import UserError
 
-SORTED = 200_000  # a folder's files are put in order this many at a time
+log = logging.getLogger(__name__)
 
 
 def every_image(source: Path, data: Data) -> Iterator[str]:
-    if not source.exists():
-        raise UserError(f"There is no {source} to embed.")
-    if source.is_file() and EXTENSIONS.search(source.name):
-        yield str(source)
-    elif holds_rows(source):
-        yield from (row.item for row in read_rows(source))
+    """Yield them as they are found, and then log the account."""
+    if not is_there(source):
+        raise UserError(f"There is no {source}.")
+    account = Account(source, Arrangement(path=data.read.path, images=data.read.images, ignore=data.read.ignore))
+    for row in _rows(Inventory(account, in_order=True)):
+        account.holders[holder_of(row)] += 1
+        yield row.item
+    log.info("%s", "\n".join(account.lines()))
+
+
+def _rows(inventory: Inventory) -> Iterator[Row]:
+    account = inventory.account
+    yield from inventory.rows()
+    if account.holders:
+        account.pass_over("tables and texts", (table.path for table in inventory.tables))
     else:
-        files = files_below(source, EXTENSIONS)
-        while some := list(islice(files, SORTED)):
-            yield from sorted(some, key=natural)
+        yield from from_lists(inventory.tables, account)

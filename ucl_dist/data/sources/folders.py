@@ -51,7 +51,7 @@ def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
     """A folder's own subfolders by name, in order, and the names of its own images."""
     folders = {}
     images = []
-    for entry in _visible(folder):
+    for entry in visible(folder):
         if entry.is_dir():
             name = unicodedata.normalize("NFC", entry.name)
             if name in folders:
@@ -65,12 +65,15 @@ def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
     return {name: folders[name] for name in sorted(folders, key=natural)}, images
 
 
-def _visible(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
+
+
+def visible(folder: Path | str) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listed:
             for entry in listed:
-                is_hidden = entry.name.startswith(".") or entry.name.lower() in SYSTEM_FOLDERS
-                if not is_hidden and not (entry.is_dir() and _is_ours(Path(entry.path))):
+                if not is_hidden(entry.name) and not (entry.is_dir() and _is_ours(Path(entry.path))):
                     yield entry
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
@@ -105,22 +108,6 @@ def name_order(paths: list[str]) -> list[int]:
     return sorted(
         range(len(paths)), key=lambda i: (natural(split[i][0]), natural(stems[i]), split[i][2].lower(), split[i][2])
     )
-
-
-def files_below(folder: Path, pattern: re.Pattern[str], seen: set[Path] | None = None) -> Iterator[str]:
-    """One at a time, in bounded memory, and so in no particular order."""
-    seen = set() if seen is None else seen
-    real = folder.resolve()
-    seen.add(real)
-    children = []
-    for entry in _visible(folder):
-        if entry.is_dir():
-            children.append(Path(entry.path))
-        elif pattern.search(entry.name):
-            yield entry.path
-    for child in sorted(children, key=lambda path: natural(path.name)):
-        if child.resolve() not in seen and child.resolve() not in real.parents:
-            yield from files_below(child, pattern, seen)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[str]]]:

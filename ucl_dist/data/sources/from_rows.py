@@ -1,95 +1,85 @@
-"""Rows as classes, splits and tasks, in the order that the same images would have in folders."""
+"""Arranged images as a catalog's parts, in an order that does not depend on the form in which they are kept."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from dataclasses import replace
+from itertools import groupby
 
 from ucl_dist.config.data import Data
-from ucl_dist.data.sources.catalog import ByClass, Catalog, check_classes, class_incremental, from_tasks, parts_by_group
-from ucl_dist.data.sources.class_folders import hold_out
-from ucl_dist.data.sources.folders import check_count, name_order, natural
-from ucl_dist.data.sources.rows import FROM_FILE, SPLITS, Row, read_rows
-from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.data.sources.arranging import Arranged
+from ucl_dist.data.sources.catalog import (
+    ByClass,
+    Catalog,
+    Part,
+    check_classes,
+    class_incremental,
+    from_tasks,
+    parts_by_group,
+)
+from ucl_dist.data.sources.copies import hold_out
+from ucl_dist.data.sources.folders import name_order, natural
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.data.sources.rows import Row
 
 
-def distinct_rows(path: Path) -> list[Row]:
-    rows: dict[str, Row] = {}
-    for row in read_rows(path):
-        if rows.setdefault(row.item, row)[2:] != row[2:]:
-            raise UserError(f"{path} lists {row.name} twice, with different labels, tasks, splits or groups.")
-        check_count(len(rows), path)
-    if not rows:
-        raise UserError(f"{path} holds no images.")
-    return list(rows.values())
-
-
-def names_in(rows: Sequence[Row], column: str, path: Path) -> list[str] | None:
-    """In natural order, or None if the column is empty."""
-    names = {getattr(row, column) for row in rows}
-    if "" in names and len(names) > 1:
-        blank = [row.name for row in rows if not getattr(row, column)]
-        raise UserError(f"In {path}, some images have a {column}, and {listing(blank, 3)} none. Fill it in.")
-    return sorted(names - {""}, key=natural) or None
-
-
-def _gathered(rows: Iterable[Row], column: str) -> dict[str, list[str]]:
+def _gathered(rows: Iterable[Row], role: str, by_name: bool = True) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[getattr(row, column)].append(row)
-    return {
-        name: [groups[name][place].item for place in name_order([row.name for row in groups[name]])]
-        for name in sorted(groups, key=natural)
-    }
+        groups[getattr(row, role)].append(row)
+    gathered = {}
+    for name in sorted(groups, key=natural):
+        own = groups[name]
+        places = name_order([row.name for row in own]) if by_name else range(len(own))
+        gathered[name] = [own[place].item for place in places]
+    return gathered
 
 
-def _of_split(rows: Sequence[Row], path: Path) -> dict[str, list[Row]]:
-    for name in set(names_in(rows, "split", path) or []) - set(SPLITS):
-        raise UserError(f"{path} has the split '{name}'. A split is train, val or test.")
-    splits = {name: [row for row in rows if (row.split or "train") == name] for name in ("train", "test", "val")}
-    # A single split, whatever its name, is all that there is.
-    present = [name for name in splits if splits[name]]
-    return {"train": splits[present[0]], "test": [], "val": []} if len(present) == 1 else splits
+def by_task(arranged: Arranged) -> dict[str, list[str]]:
+    images = _gathered(arranged.train, "task", by_name=not arranged.has_order)
+    return {name: images.get(name, []) for name in arranged.tasks}
 
 
-def tasks_of(rows: Sequence[Row], path: Path, only_name: str) -> dict[str, list[str]]:
-    """The training images of each task."""
-    training = _of_split(rows, path)["train"]
-    if not training:
-        raise UserError(f"{path} has no image of the train split.")
-    names_in(training, "task", path)
-    return _gathered([row._replace(task=row.task.removeprefix(FROM_FILE) or only_name) for row in training], "task")
+def by_class(arranged: Arranged, data: Data, only: Sequence[str] | None) -> tuple[ByClass, ByClass]:
+    """Return training and test images. Without a test split, a seeded share of each class is held out."""
+    train, test = _gathered(arranged.train, "label"), _gathered(arranged.test, "label")
+    check_classes(train, train, only or [*train, *(name for name in test if name not in train)])
+    return (train, test) if test else hold_out(train, data)
 
 
-def by_class(rows: Sequence[Row], path: Path, data: Data, only: Sequence[str] | None) -> tuple[ByClass, ByClass]:
-    """Training and test images. `test` is scored, unless it has no labels, and then `val`."""
-    splits = _of_split(rows, path)
-    scored = next((splits[name] for name in ("test", "val") if any(row.label for row in splits[name])), [])
-    if names_in([*splits["train"], *scored], "label", path) is None:
-        raise UserError(f"{path} has no labels: it needs a column `label`, or `.cls` members in a tar.")
-    train, test = (
-        _gathered([r for r in some if not only or r.label in only], "label") for some in (splits["train"], scored)
-    )
-    check_classes(train, train, only or [*train, *test.keys() - train.keys()])
-    return (train, test) if scored else hold_out(train, data)
+def stream_of_classes(arranged: Arranged, data: Data, order: Sequence[str] | None) -> Catalog:
+    catalog = _cut_into_tasks(arranged, data, order)
+    if not arranged.has_order:
+        return catalog
+    places = {row.item: place for place, row in enumerate(arranged.train)}
+    return replace(catalog, parts=[_sorted(part, places) if part.split == "train" else part for part in catalog.parts])
 
 
-def stream_of_classes(rows: Sequence[Row], data: Data, order: Sequence[str] | None) -> Catalog:
-    """With a `task` column, that makes the tasks. They may share classes, and each is then scored on its own images."""
-    train, test = by_class(rows, data.source, data, order)
-    task_of = {row.item: "" if row.task.startswith(FROM_FILE) else row.task for row in rows}
-    training = [Row(item, item, label, task_of[item]) for label, items in train.items() for item in items]
-    names = names_in(training, "task", data.source)
-    if names is None or data.tasks == 1:
+def _sorted(part: Part, places: dict[str, int]) -> Part:
+    labels = (label for label, count in part.runs for _ in range(count))
+    pairs = sorted(zip(part.items, labels, strict=True), key=lambda pair: places[pair[0]])
+    runs = [(label, len(list(run))) for label, run in groupby(label for _, label in pairs)]
+    return replace(part, runs=runs, items=[item for item, _ in pairs])
+
+
+def _cut_into_tasks(arranged: Arranged, data: Data, order: Sequence[str] | None) -> Catalog:
+    """Tasks that the data gives may share classes, and each is then scored on its own images."""
+    train, test = by_class(arranged, data, order)
+    names = arranged.tasks
+    if arranged.has_order and not order:
+        order = list(dict.fromkeys(row.label for row in arranged.train))
+    if not names or data.tasks == 1:
         return class_incremental(train, test, data, order)
     if data.tasks or data.class_order != "default":
-        raise UserError(f"The column `task` of {data.source} fixes the tasks: drop data.tasks and data.class_order.")
-    pairs = {(row.task, row.label) for row in training}
+        raise UserError(f"{data.source} has tasks of its own: drop data.tasks and data.class_order.")
+    task_of = {row.item: row.task for row in (*arranged.train, *arranged.test)}
+    pairs = {(task_of[item], label) for label, items in train.items() for item in items}
+    names = [name for name in names if name in {task for task, _ in pairs}]
     if len(pairs) == len(train):
         task_of_class = {label: task for task, label in pairs}
         tasks = [[label for label in order or train if task_of_class[label] == name] for name in names]
         return from_tasks(train, test, tasks, all_tested=False, task_names=names)
     check_classes(train, test, list(train), all_tested=False)
-    groups = names if all(task_of[item] in names for items in test.values() for item in items) else None
+    groups = names if {task_of[item] for items in test.values() for item in items} <= set(names) else None
     parts = [
         *parts_by_group("train", train, train, names, task_of),
         *parts_by_group("test", test, train, groups, task_of),

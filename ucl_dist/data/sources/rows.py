@@ -1,177 +1,81 @@
-"""Images as they are kept at scale: listed in a CSV or TSV, in WebDataset tars, or in Parquet files."""
+"""An image as it is found: where it lies, and what is written about it."""
 
-import csv
 import json
-import os
+import math
 import re
-import tarfile
 import unicodedata
-from collections.abc import Iterator
-from itertools import chain, groupby
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from ucl_dist.data.sources.folders import EXTENSIONS, TEST, TRAIN, VALIDATION, files_below, natural
-from ucl_dist.data.sources.items import InParquet, InTar
-from ucl_dist.runtime.errors import UserError, listing, need
-from ucl_dist.runtime.storage import opened_text
+from ucl_dist.data.sources.account import Account
 
-LISTS = (".csv", ".tsv", ".txt")
-PACKS = re.compile(r"\.(tar|parquet)$", re.I)
-PATH_COLUMNS = ("path", "file", "file_name", "filename", "filepath", "file_path", "image", "image_path")
-SPLITS = {name: names[0] for names in (TRAIN, VALIDATION, TEST) for name in names}
-SHARD_NUMBER = re.compile(rf"(^|[-_.])0\d{{2,}}(-of-\d+.*)?$|(?P<split>{'|'.join(SPLITS)})[-_.]\d+$", re.I)
+SEVERAL = "\0"  # joins the values of a cell that has more than one
+ROLES = ("split", "label", "task", "group")
+# Columns that describe a file, and so say nothing about classes, splits or tasks. They are named, and not kept.
+TECHNICAL = re.compile(
+    r"((original|roi|image|img)[_. ]?)?(width|height|size|[xy]\d?|[xy]_?(min|max))|url|key|status|error_message|exif(\..*)?"
+    r"|sha\d*|md5|hash|caption|license|format|mode|channels|bbox.*|__.*__|unnamed: \d+|"
+)
+
+Cells = dict[str, str]
 
 
-class Row(NamedTuple):
-    """What is not given is empty."""
+class PackName(str):
+    """The name of a pack without its ending, where it stands among the folders that lead to an image."""
 
+    __slots__ = ()
+
+
+@dataclass(slots=True)
+class Row:
     item: str
-    name: str  # its path within the list or the pack, which orders it
+    name: str  # its path, within any list or pack, which orders it
+    folders: tuple[str, ...]  # from the top
+    cells: Cells | None = None  # by column
+    # What the folders and the cells are found to mean. What is not given is empty.
+    split: str = ""
     label: str = ""
     task: str = ""
-    split: str = ""  # train, val or test
     group: str = ""
 
+    @property
+    def path(self) -> str:
+        return "/".join([*self.folders, self.name.rpartition("/")[2]])
 
-FIELDS = Row._fields[2:]
+    def add(self, cells: Cells) -> None:
+        """A column that is given two values keeps both, which is an error only if that column is used."""
+        own = dict(self.cells or {})
+        for column, value in cells.items():
+            earlier = own.get(column)
+            if not earlier or (value and value not in earlier.split(SEVERAL)):
+                own[column] = f"{earlier}{SEVERAL}{value}" if earlier else value
+        self.cells = own
 
 
-def holds_rows(path: Path) -> bool:
-    """Whether it is one of these files, or a folder that has packs and no image files."""
-    if not path.is_dir():
+def is_kept(column: str, account: Account) -> bool:
+    """Tell whether a column may matter. One that cannot is entered in the account."""
+    keys = account.keys
+    if not TECHNICAL.fullmatch(column) or column in [(getattr(keys, role) or "").lower() for role in ROLES]:
         return True
-    return next(files_below(path, EXTENSIONS), None) is None and next(files_below(path, PACKS), None) is not None
+    if column and column not in account.examples["columns"]:
+        account.pass_over("columns", [column])
+    return False
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """One at a time, in the order in which they are stored."""
-    if path.is_dir():
-        for file in sorted(files_below(path, PACKS), key=natural):
-            yield from _pack(Path(file), Path(file).relative_to(path))
-    elif PACKS.search(path.name):
-        yield from _pack(path, Path(path.name))
-    elif path.suffix.lower() in LISTS:
-        yield from _listed(path)
-    else:
-        raise UserError(f"{path} is no folder, and no .csv, .tsv, .parquet or uncompressed .tar file.")
+def text_of(value: Any) -> str:
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip())
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list):
+        return SEVERAL.join(dict.fromkeys(map(text_of, value)))
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
-def _row(item: str, name: str, fields: dict[str, Any]) -> Row:
-    texts = {key: "" if fields.get(key) is None else str(fields[key]) for key in FIELDS}
-    texts = {key: unicodedata.normalize("NFC", text.strip()) for key, text in texts.items()}
-    return Row(item, name, **{**texts, "split": SPLITS.get(texts["split"].lower(), texts["split"])})
-
-
-def _listed(path: Path) -> Iterator[Row]:
-    with opened_text(path) as file:
-        first = next((line for line in file if line.strip()), "")
-        header = next(file, "") if first.lower().startswith("sep=") else first  # Excel's line about its delimiter
-        lines = csv.reader(chain([header], file), delimiter=max(",\t;", key=header.count), skipinitialspace=True)
-        try:
-            columns = [name.strip().lower() for name in next(lines, [])]
-            key = next((name for name in PATH_COLUMNS if name in columns), None)
-            if key is None:
-                raise UserError(f"{path} needs a first line that names a column `path`. It has: {listing(columns)}.")
-            if any(columns.count(name) > 1 for name in (key, *FIELDS)):
-                raise UserError(f"{path} has two columns of one name: {listing(columns, 12)}.")
-            for cells in filter(lambda cells: "".join(cells).strip(), lines):
-                fields = dict(zip(columns, cells, strict=False))
-                name = fields.get(key, "").strip().replace("\\", "/")
-                if not name or "".join(cells[len(columns) :]).strip():
-                    raise UserError(
-                        f"{path}, line {lines.line_num}, has no path, or more cells than there are columns."
-                    )
-                yield _row(os.path.join(path.parent, os.path.expanduser(name)), name, fields)  # noqa: PTH111, PTH118
-        except csv.Error as error:
-            raise UserError(f"{path}, line {lines.line_num}: {error}.") from error
-
-
-def _pack(file: Path, within: Path) -> Iterator[Row]:
-    """Where an image has no split or task of its own, its file's folder or name may give them."""
-    stem = SHARD_NUMBER.sub(lambda found: found["split"] or "", within.stem)
-    words = re.split(r"[-_./]", f"{within.parent}/{stem}".lower())
-    split = next((SPLITS[word] for word in words if word in SPLITS), "")
-    folders = [name for name in within.parent.parts if name.lower() not in (*SPLITS, "data")]
-    task = folders[0] if folders else re.sub(rf"(^|[-_.])({'|'.join(SPLITS)})(?=$|[-_.])", "", stem, flags=re.I)
-    for row in (_tar if file.suffix.lower() == ".tar" else _parquet)(file):
-        yield row._replace(split=row.split or split, task=row.task or f"{FROM_FILE}{task.strip('-_.')}")
-
-
-FROM_FILE = "/"  # before a task that only a file's name suggests. No folder's name starts so
-
-
-def _tar(file: Path) -> Iterator[Row]:
-    """As in WebDataset, a sample is the neighbouring members whose names agree up to their first dot."""
-
-    def key(member: tarfile.TarInfo) -> str:
-        folder, slash, name = member.name.rpartition("/")
-        return folder + slash + name.partition(".")[0]
-
-    try:
-        with tarfile.open(file, "r:") as tar:
-            members = [member for member in tar if member.isfile() and not Path(member.name).name.startswith(".")]
-            if tar.offset + tarfile.BLOCKSIZE > file.stat().st_size:
-                raise tarfile.ReadError("it has no end mark")
-            for name, sample in groupby(members, key):
-                parts = {member.name[len(name) + 1 :].lower(): member for member in sample}
-                images = [part for part in parts if EXTENSIONS.search(f".{part}")]
-                images = [part for part in images if "." not in part] or images  # not `seg.png` beside `jpg`
-                if len(images) > 1:
-                    raise UserError(f"The sample {name} in {file} has several images: {listing(images)}.")
-                for image in (parts[part] for part in images):
-                    item = InTar.at(file, image.name, image.offset_data, image.size)
-                    yield _row(item, image.name, _tar_fields(tar, parts))
-    except (tarfile.TarError, OSError, ValueError) as error:
-        raise UserError(f"{file} is damaged, cut short or compressed: {error}.") from error
-
-
-def _tar_fields(tar: Any, parts: dict[str, tarfile.TarInfo]) -> dict[str, Any]:
-    described = json.load(tar.extractfile(parts["json"])) if "json" in parts else {}
-    fields = described if isinstance(described, dict) else {}
-    for part, name in {"cls": "label", **{name: name for name in FIELDS}}.items():
-        if part in parts:
-            fields[name] = tar.extractfile(parts[part]).read().decode()
-    return fields
-
-
-def _parquet(file: Path) -> Iterator[Row]:
-    need("pyarrow", extra="parquet")
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(file) as parquet:
-            yield from _parquet_rows(file, parquet)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{file} is damaged, or is no Parquet file: {error}") from error
-
-
-def _parquet_rows(file: Path, parquet: Any) -> Iterator[Row]:
-    """Hugging Face writes an image as its `bytes` and its `path`, and keeps the names of labels in the schema."""
-    leaves = [column.path for column in parquet.schema]
-    images = [leaf for leaf in leaves if leaf.endswith(".bytes")]
-    images = [leaf for leaf in images if leaf == "image.bytes"] or images
-    if len(images) != 1:
-        raise UserError(f"{file} needs one column of images, with `bytes` and `path`. It has: {listing(leaves, 12)}.")
-    [column] = images
-    path_column = column.removesuffix("bytes") + "path"
-    labels = next((name for name in ("label", "labels", "fine_label") if name in leaves), "label")
-    sources = {**{name: name for name in FIELDS}, "label": labels, "path": path_column}
-    sources = {name: source for name, source in sources.items() if source in leaves}
-    described = json.loads((parquet.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features", {})
-    for group in range(parquet.num_row_groups):
-        metadata = parquet.metadata.row_group(group)
-        statistics = metadata.column(leaves.index(column)).statistics
-        has_paths_only = statistics is not None and statistics.null_count == metadata.num_rows
-        table = parquet.read_row_group(group, list(sources.values())).flatten()
-        values = {name: table.column(source).to_pylist() for name, source in sources.items()}
-        for name, source in sources.items():
-            names = features.get(source, {}).get("names")
-            if names:
-                values[name] = [names[v] if v in range(len(names)) else None for v in values[name]]
-        for row in range(metadata.num_rows):
-            fields = {name: cells[row] for name, cells in values.items()}
-            name = fields.get("path") or f"{file.name}/{group}/{row}.image"
-            packed = InParquet.at(file, f"{group}/{row}/{Path(fields.get('path') or '').name}", column, group, row)
-            yield _row(str(file.parent / name) if has_paths_only else packed, name, fields)
+def cells_of(record: dict[str, Any], prefix: str = "") -> Cells:
+    """Return a JSON object's values as text. Those of an object within it have dotted names."""
+    cells = {}
+    for name, value in record.items():
+        column = f"{prefix}{name.strip().lower()}"
+        cells.update(cells_of(value, f"{column}.") if isinstance(value, dict) else {column: text_of(value)})
+    return cells

@@ -5,6 +5,7 @@ from functools import cache
 from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import Catalog, Layout
 from ucl_dist.data.sources.download import MissingDataError, download
+from ucl_dist.data.sources.inventory import is_there
 from ucl_dist.runtime.discovery import modules_in
 from ucl_dist.runtime.errors import UserError
 
@@ -33,7 +34,7 @@ def read_catalog(data: Data) -> Catalog:
 def _read(data: Data) -> Catalog:
     layout = layout_of(data)
     is_needed = "data.root" in layout.reads and (data._past is None or data._past.may_grow)
-    if is_needed and not data.source.exists():
+    if is_needed and not is_there(data.source):
         raise MissingDataError(data)
     if is_needed and not data.source.is_dir() and not layout.reads_files:
         raise UserError(f"data.root names a folder, and {data.source} is a file. Name the folder it is in.")

@@ -2,76 +2,48 @@
 
 import logging
 import unicodedata
-from pathlib import Path
+from dataclasses import replace
 
 from ucl_dist.config.data import Data
 from ucl_dist.data.sources import from_rows
+from ucl_dist.data.sources.account import Account
+from ucl_dist.data.sources.arranging import Wanted, arrange
 from ucl_dist.data.sources.arrivals import new_tasks
-from ucl_dist.data.sources.catalog import (
-    ByClass,
-    Catalog,
-    Layout,
-    check_classes,
-    class_incremental,
-    class_list,
-    parts_by_group,
-)
-from ucl_dist.data.sources.class_folders import DATE, class_folders, inner
-from ucl_dist.data.sources.folders import class_images, entries, images_in
-from ucl_dist.data.sources.rows import PACKS, Row, holds_rows
-from ucl_dist.runtime.errors import UserError, listing
+from ucl_dist.data.sources.catalog import Catalog, Layout, check_classes, class_list, parts_by_group
+from ucl_dist.data.sources.folders import natural
+from ucl_dist.data.sources.inventory import is_there
+from ucl_dist.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
-WHOLE = "all"  # the name of a stream's only task, where it has no folder
-
 
 def read_folder(data: Data) -> Catalog:
+    accounts: list[Account] = []
+    catalog = _read(data, accounts)
+    for account in accounts:
+        log.info("%s", "\n".join(account.lines()))
+    return replace(catalog, account=[line for account in accounts for line in account.lines(in_full=True)])
+
+
+def _read(data: Data, accounts: list[Account]) -> Catalog:
     order = [unicodedata.normalize("NFC", name) for name in class_list(data) or []] or None
     past = data._past
     if past and not past.may_grow:
-        return _unlabelled({}, past.within, data, order)
-    may_have_classes = not (data.labelled or past or data.folders == "tasks")
-    if holds_rows(data.source):
-        rows = from_rows.distinct_rows(data.source)
-        if may_have_classes and any(row.label for row in rows):
-            return from_rows.stream_of_classes(rows, data, order)
-        return _unlabelled(from_rows.tasks_of(rows, data.source, WHOLE), ".", data, order)
-
-    root = (
-        _still_at(data.source, past.within) if past else data.source if data.folders == "tasks" else inner(data.source)
-    )
-    folders, _ = entries(root)
-    are_dates = data.folders == "auto" and all(map(DATE.match, folders))
-    if may_have_classes and not are_dates:
-        return class_incremental(*class_folders(root, data, order), data, order)
-    return _unlabelled(_task_folders(root, data), str(root.relative_to(data.source)), data, order)
+        return _unlabelled({}, past.within, data, order, accounts)
+    if data.labelled or past or data.folders == "tasks":
+        wanted = Wanted("tasks", is_literal=data.folders == "tasks", within=past.within if past else None)
+    else:
+        wanted = Wanted(data.folders, order or (), is_cut=data.tasks is not None)
+    accounts.append(Account(data.source, data.read))
+    arranged = arrange(accounts[-1], wanted)
+    if arranged.has_labels:
+        return from_rows.stream_of_classes(arranged, data, order)
+    return _unlabelled(from_rows.by_task(arranged), arranged.within, data, order, accounts)
 
 
-def _still_at(root: Path, within: str) -> Path:
-    """The folder in which a run found its tasks, if any new ones can only be there."""
-    tasks = root / within
-    for name in Path(within).parts:
-        if list(entries(root)[0]) != [name]:
-            raise UserError(f"The run's tasks are the folders in {tasks}. Move the new ones there from {root}.")
-        root = root / name
-    return tasks
-
-
-def _task_folders(root: Path, data: Data) -> dict[str, list[str]]:
-    folders, loose = entries(root)
-    packs = sorted(path.name for path in root.iterdir() if PACKS.search(path.name))
-    if packs:
-        log.warning("Left out %s: a stream is image files or packs, and %s has both.", listing(packs), root)
-    known = data._past.tasks if data._past else {}
-    if not folders and (loose or known):
-        return {WHOLE: images_in(root)} if loose else {}
-    new = class_images(root, [name for name in folders if name not in known])
-    return {**{name: images_in(folders[name]) for name in folders if name in known}, **new}
-
-
-def _unlabelled(tasks: dict[str, list[str]], within: str, data: Data, order: list[str] | None) -> Catalog:
-    """Tasks that a run has trained on already get no part, and are not read."""
+def _unlabelled(
+    tasks: dict[str, list[str]], within: str, data: Data, order: list[str] | None, accounts: list[Account]
+) -> Catalog:
     if data.tasks or data.class_order != "default" or (order and not data.labelled):
         raise UserError(
             f"{data.source} is read as tasks without labels, so it has no classes to cut or order.\n"
@@ -80,24 +52,19 @@ def _unlabelled(tasks: dict[str, list[str]], within: str, data: Data, order: lis
     names, parts = new_tasks(tasks, data)
     if data.labelled is None:
         return Catalog([], parts, tasks_own_classes=False, task_names=names, within=within)
-    bank, test, rows = _labelled_set(data.labelled, data, order)
+    if not is_there(data.labelled):
+        raise UserError(f"data.labelled: there is no {data.labelled}.")
+    accounts.append(Account(data.labelled, data.read_labelled, "data.read_labelled"))
+    labelled = arrange(accounts[-1], Wanted("scored", order or ()))
+    bank, test = from_rows.by_class(labelled, data, order)
     check_classes(bank, test, list(bank), all_tested=False)
-    group_of = {row.item: row.group for row in rows}
-    groups = from_rows.names_in(rows, "group", data.labelled)
+    group_of = {row.item: row.group for row in (*labelled.train, *labelled.test)}
+    groups = sorted(set(group_of.values()) - {""}, key=natural) or None
     parts += [
         *parts_by_group("bank", bank, bank, groups, group_of),
         *parts_by_group("test", test, bank, groups, group_of),
     ]
     return Catalog(list(bank), parts, tasks_own_classes=False, task_names=names, groups=groups, within=within)
-
-
-def _labelled_set(path: Path, data: Data, order: list[str] | None) -> tuple[ByClass, ByClass, list[Row]]:
-    if not path.exists():
-        raise UserError(f"data.labelled: there is no {path}.")
-    if not holds_rows(path):
-        return *class_folders(inner(path), data, order), []
-    rows = from_rows.distinct_rows(path)
-    return *from_rows.by_class(rows, path, data, order), rows
 
 
 OFFERS = ("labelled", "read", "folders=classes", "folders=tasks")

@@ -1,0 +1,284 @@
+"""The one reader of a user's own images: it gives each its split, label and task, or stops and says which key would."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ucl_dist.data.sources.account import Account
+from ucl_dist.data.sources.columns import NONE, ColumnRoles
+from ucl_dist.data.sources.dates import in_order, is_date
+from ucl_dist.data.sources.finding import Found, find
+from ucl_dist.data.sources.folders import natural
+from ucl_dist.data.sources.items import Packed
+from ucl_dist.data.sources.levels import Levels
+from ucl_dist.data.sources.names import MISSING, is_generic, is_split, spelling, split_in
+from ucl_dist.data.sources.rows import Row
+from ucl_dist.runtime.errors import UserError, listing
+
+WHOLE = "all"  # the name of a stream's only task, where it has no other
+NAMED_BY_SPLIT = re.compile(r"(train|test|val)[-_.\d]", re.I)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the config says about a path."""
+
+    kind: Literal["auto", "classes", "tasks", "scored"]  # `tasks` have no labels, and a `scored` set has no tasks
+    classes: Sequence[str] = ()  # the only ones to use
+    is_cut: bool = False  # data.tasks makes the tasks
+    is_literal: bool = False  # the folders at the top are the tasks, even a lone one
+    within: str | None = None  # where a run that goes on found its earlier tasks
+
+
+@dataclass(frozen=True)
+class Arranged:
+    train: list[Row]
+    test: list[Row]  # empty if there is no split to score on
+    has_labels: bool
+    tasks: list[str]  # in order, with any that are empty so far
+    within: str  # the folders that wrap the tasks
+    has_order: bool  # whether the rows are in an order of their own, which the user wants kept
+
+
+def arrange(account: Account, wanted: Wanted) -> Arranged:
+    found = find(account, may_be_arriving=wanted.kind == "tasks", may_be_gone=wanted.within is not None)
+    rows = found.rows
+    if not rows and wanted.within is not None:
+        return Arranged([], [], False, [], wanted.within, False)
+    if not rows:
+        others = [name for names in account.examples.values() for name in names]
+        raise UserError(f"{account.source} holds no images" + (f", only {listing(others)}." if others else "."))
+    roles = {"tasks": ("split", "task"), "scored": ("split", "label", "group")}.get(
+        wanted.kind, ("split", "label", "task")
+    )
+    columns = ColumnRoles(rows, account)
+    columns.assign(role for role in roles if role not in (account.keys.levels or ()))
+    levels = Levels(rows, found.empty, account)
+    labels_are_in_columns = "label" in account.origins
+    _read_splits(levels, found, account, wanted, roles)
+    if account.keys.levels is None:
+        _read_levels(levels, found, account, wanted)
+    has_labels = "label" in account.origins and any(row.label for row in rows)
+    lacking = [role for role in roles if role not in account.origins and role != "group"]
+    lacking = [role for role in lacking if role != "task" or not wanted.is_cut]
+    if found.has_metadata and not labels_are_in_columns and "label" in roles and account.keys.levels is None:
+        lacking = list(dict.fromkeys(["label", *lacking]))
+    columns.check_the_rest(lacking)
+    _check_unread(account, lacking)
+    if not has_labels and wanted.kind in ("classes", "scored"):
+        finding = "it has no labels. They may be class folders, a column `label`, or `.cls` members in a tar."
+        raise account.stop(finding, ("To name another column", account.key("label", "COLUMN")))
+
+    train, test = _by_split(rows, account, has_labels)
+    empty = levels.empty_heads()
+    if has_labels:
+        train, test = (_labelled(some, account, wanted.classes) for some in (train, test))
+        unfilled = [name for name in empty if not wanted.classes or name in wanted.classes]
+        if unfilled and account.origins["label"].startswith("folders") and not account.keys.ignore:
+            paths = [account.source.joinpath(*empty[name]) for name in unfilled]
+            raise UserError(f"There are no images in {listing(paths)}. Fill or remove each empty folder.")
+        _count(account, "label", train, sorted({row.label for row in train}, key=natural))
+    for role in ("task", "group"):
+        _check_all_have(role, train if role == "task" else [*train, *test], account)
+        _settle_spellings(role, [*train, *test], account)
+    for row in train if not has_labels else []:
+        row.task = row.task or WHOLE
+    has_order = account.keys.order == "listed" and (found.is_list or all(row.cells for row in train))
+    names = list(dict.fromkeys(row.task for row in train if row.task))
+    if not has_order or account.keys.tasks:
+        are_folders = not has_labels and account.origins.get("task", "").startswith("folders")
+        names = in_order({*names, *(empty if are_folders and not levels.has_joined_dates else ())}, account)
+    _count(account, "task", train, names)
+    return Arranged(train, test, has_labels, names, "/".join(levels.within) or ".", has_order)
+
+
+def _read_splits(levels: Levels, found: Found, account: Account, wanted: Wanted, roles: Collection[str]) -> None:
+    keys = account.keys
+    rows = found.rows
+    if keys.levels is not None:
+        levels.as_said(keys.levels, roles)
+    if keys.split == NONE or "split" in (keys.levels or ()):
+        return
+    is_all_said = all(row.split for row in rows)
+    if is_all_said and found.is_list:
+        return
+    has_labels = "label" in account.origins
+    classes = {*wanted.classes, *(row.label for row in rows)} if has_labels else wanted.classes
+    levels.take_splits(classes, is_lenient=has_labels or found.is_list or keys.levels is not None)
+    if "split" not in account.origins and NAMED_BY_SPLIT.match(rows[0].name.rpartition("/")[2]):
+        marks = [NAMED_BY_SPLIT.match(row.name.rpartition("/")[2]) for row in rows]
+        if all(marks):
+            account.origins["split"] = "the files' names"
+            for row, mark in zip(rows, filter(None, marks), strict=True):
+                row.split = mark[1]
+
+
+def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted) -> None:
+    """Decide what the first level of folders is that is neither a split nor a wrapper."""
+    origins = account.origins
+    if found.is_list:
+        levels.unwrap()
+        levels.join_dates()
+        levels.check_paths_mean_nothing(wanted.kind != "tasks", wanted.kind != "scored" and not wanted.is_cut)
+        levels.within = []
+        return
+    if wanted.within is not None:
+        levels.pass_into(Path(wanted.within).parts)
+    elif not wanted.is_literal or any(isinstance(row.item, Packed) for row in found.rows):
+        levels.unwrap(keeps_names=wanted.kind == "tasks")
+    levels.join_dates()
+    if "label" in origins:
+        if not isinstance(found.rows[0].item, Packed) and account.keys.label is None:
+            levels.reconcile_labels(origins["label"], has_precedence=found.has_metadata)
+        levels.check_mean_nothing(may_be_tasks=wanted.kind != "scored" and not wanted.is_cut)
+    elif wanted.kind == "tasks" and "task" in origins:
+        return
+    elif wanted.within is not None:
+        origins["task"] = "folders and packs"
+        for place in levels.places:
+            place.give("task", place.head or WHOLE)
+    elif not levels.heads:
+        # A lone folder or pack names the only task.
+        if levels.within and not is_generic(levels.within[-1]) and wanted.kind == "auto" and "task" not in origins:
+            name = str(levels.within.pop())
+            for place in levels.places:
+                place.give("task", name)
+    elif wanted.kind == "tasks":
+        has_dates_below = not levels.are_dates() and any(is_date(place.below) for place in levels.places)
+        levels.give("task", is_certain=wanted.is_literal or not has_dates_below)
+    elif "task" in origins and (levels.are_dates() or levels.follow("task") or isinstance(found.rows[0].item, Packed)):
+        return
+    elif wanted.kind == "auto" and not wanted.classes and levels.are_dates():
+        levels.give("task", is_certain=False)
+    else:
+        if wanted.kind != "classes" and not wanted.classes:
+            levels.check_are_classes()
+        levels.give("label", is_certain=bool(wanted.classes))
+
+
+def _check_unread(account: Account, lacking: Collection[str]) -> None:
+    """Stop at a file in no known form, where it may hold what has not been found elsewhere."""
+    for role in ("split", "label"):
+        if role in lacking and getattr(account.keys, role) is None and "task" not in account.origins:
+            names = {path: path.rpartition("/")[2] for path in account.unread}
+            files = [path for path in names if role == "label" or re.search("split|train|test", names[path], re.I)]
+            if files:
+                raise account.stop(
+                    f"{listing(files, 3)} may hold the {role}s, in a form that is not read. "
+                    f"If so, write them to a .csv with the columns path and {role}.",
+                    (f"To do without those {role}s", account.key(role, NONE)),
+                )
+
+
+def _by_split(rows: list[Row], account: Account, has_labels: bool) -> tuple[list[Row], list[Row]]:
+    """Return the images to train on and those to score. `test` is scored, unless it has no labels, and then `val`."""
+    keys = account.keys
+    named = defaultdict(list)
+    for row in rows:
+        named[row.split].append(row)
+    absent = [name for name in (*keys.train, *keys.test) if name.lower() not in map(str.lower, named)]
+    if absent:
+        raise account.stop(f"there is no split {listing(absent)}. The splits: {listing(filter(None, named)) or 'none'}.")
+    if len(named) == 1:  # a single split, whatever its name, is all that there is
+        _settle_spellings("label", rows, account)
+        return rows, []
+    if "" in named:
+        raise account.stop(
+            f"some images have a split, and {listing([row.path for row in named['']], 3)} none. Give each one.",
+            ("To leave them out", account.ignoring(sorted({row.path.partition("/")[0] for row in named[""]}))),
+            (f"If {listing(filter(None, named))} is no split", account.key("split", NONE)),
+        )
+    roles = {name: _role_of(name, account) for name in sorted(named, key=natural)}
+    unknown = [name for name, role in roles.items() if not role]
+    if (unknown and not (keys.train and keys.test)) or "train" not in roles.values():
+        train, test = ([n for n in roles if roles[n] == role] for role in ("train", "test"))
+        test = test or [name for name in roles if roles[name] == "val"] or unknown[-1:] or list(roles)[-1:]
+        train = train or [name for name in roles if name not in test]
+        finding = f"the split '{unknown[0]}' may be for training or for scoring" if unknown else "no split is `train`"
+        said = f"{account.key('train', train)} {account.key('test', test)}"
+        raise account.stop(f"{finding}. The splits: {listing(roles, 9)}.", ("Name those to use, as in", said))
+    of_role = {role: [row for row in rows if roles[row.split] == role] for role in ("train", "test", "val")}
+    _settle_spellings("label", rows, account)
+    classes = {row.label for row in of_role["train"]} - MISSING
+    labelled = [role for role in ("test", "val") if any(row.label.lower() not in MISSING for row in of_role[role])]
+    fitting = [role for role in labelled if any(row.label in classes for row in of_role[role])]
+    scored = next(iter(fitting or labelled), "") if has_labels else ""
+    used = [name for name in roles if roles[name] in ("train", scored) and roles[name]]
+    account.counts["split"] = Counter({name: len(named[name]) for name in sorted(used, key=lambda n: roles[n] != "train")})
+    for name in (name for name in roles if name not in used):
+        kind = "splits" if roles[name] in ("", *labelled) or not has_labels else "splits without labels"
+        account.pass_over(kind, [f"{name} ({len(named[name]):,})"])
+    return of_role["train"], of_role.get(scored, [])
+
+
+def _role_of(split: str, account: Account) -> str:
+    keys = account.keys
+    for role, said in ("train", keys.train), ("test", keys.test):
+        if split.lower() in map(str.lower, said):
+            return role
+    role = split_in(split)[0]
+    is_taken = keys.train if role == "train" else keys.test
+    is_plain = is_split(split) or not account.origins["split"].startswith("the column")
+    return "" if not role or not is_plain else "other" if is_taken else role
+
+
+def _labelled(rows: list[Row], account: Account, only: Sequence[str]) -> list[Row]:
+    """Return the images that have one of the classes in use. A mark for a missing label is no class."""
+    if only:
+        wanted = set(only)
+        account.pass_over("classes that data.classes leaves out", sorted({row.label for row in rows} - wanted - {""}))
+        rows = [row for row in rows if row.label in wanted or not row.label]
+    marks = {label for label in {row.label for row in rows} if label.lower() in MISSING and label not in only}
+    marks &= {""} if account.keys.missing == "keep" else marks
+    blank = [row for row in rows if row.label in marks] if marks else []
+    if blank and account.keys.missing != "skip":
+        shown = listing(f"'{mark}'" for mark in sorted(marks - {""}))
+        raise account.stop(
+            f"some images have a label, and {listing([row.path for row in blank], 3)} none"
+            + (f", or only {shown}." if shown else "."),
+            ("To leave them out", account.key("missing", "skip")),
+            *([(f"If {shown} is a class", account.key("missing", "keep"))] if shown else []),
+        )
+    account.pass_over("images without a label", (row.path for row in blank))
+    return [row for row in rows if row.label not in marks]
+
+
+def _check_all_have(role: str, rows: Sequence[Row], account: Account) -> None:
+    values = {getattr(row, role) for row in rows}
+    is_column = account.origins.get(role, "").startswith("the column") and account.keys.missing != "keep"
+    marks = {value for value in values if not value or (is_column and value.lower() in MISSING)}
+    if marks and values != {""}:
+        blank = [row.path for row in rows if getattr(row, role) in marks]
+        raise account.stop(
+            f"some images have a {role}, and {listing(blank, 3)} none. Fill it in.",
+            (f"To do without {role}s", account.key(role, NONE)),
+            *([(f"If {listing(marks)} is a {role}", account.key("missing", "keep"))] if "" not in marks else []),
+        )
+
+
+def _settle_spellings(role: str, rows: Sequence[Row], account: Account) -> None:
+    counts = Counter(getattr(row, role) for row in rows)
+    alike = defaultdict(list)
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        if name.lower() not in MISSING:
+            alike[spelling(name)].append(name)
+    groups = [names for names in alike.values() if len(names) > 1]
+    if groups and account.keys.spellings == "stop":
+        raise account.stop(
+            f"some {role}s differ only in spelling: {listing(' and '.join(map(repr, names)) for names in groups)}.",
+            ("If they are the same", account.key("spellings", "merge")),
+            ("If they are different", account.key("spellings", "keep")),
+        )
+    if groups and account.keys.spellings == "merge":
+        commonest = {name: names[0] for names in groups for name in names}
+        for row in rows:
+            setattr(row, role, commonest.get(getattr(row, role), getattr(row, role)))
+
+
+def _count(account: Account, role: str, rows: Sequence[Row], names: Sequence[str]) -> None:
+    if role in account.origins:
+        counts = Counter(getattr(row, role) for row in rows)
+        account.counts[role] = Counter({name: counts[name] for name in names})

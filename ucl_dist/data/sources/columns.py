@@ -1,0 +1,134 @@
+"""Which columns are the split, the label, the task and the group, and whether another might be."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ucl_dist.data.sources.account import Account
+from ucl_dist.data.sources.dates import is_date
+from ucl_dist.data.sources.names import MISSING, OTHER_SPLITS, is_split, split_in, words
+from ucl_dist.data.sources.rows import ROLES, SEVERAL, Row
+from ucl_dist.data.sources.tables import LISTED_IN
+from ucl_dist.runtime.errors import listing
+
+NONE = "none"
+LABEL = re.compile(r"(.*\.)?(labels?|cls|class(es)?|category|categories|targets?)([-_ ]?(name|id|idx|index)s?)?")
+SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "partition", "usage", "phase", "holdout"}
+TASK_WORDS = {"task", "month", "date", "day", "week", "year", "domain", "period", "session", "experience", "time"}
+
+
+class ColumnRoles:
+    def __init__(self, rows: Sequence[Row], account: Account) -> None:
+        self._rows = [row for row in rows if row.cells]
+        self._account = account
+        self._values: defaultdict[str, set[str]] = defaultdict(set)
+        for row in self._rows:
+            for column, value in (row.cells or {}).items():
+                if value:
+                    self._values[column].add(value)
+        self._unused = [column for column in self._values if column != LISTED_IN]
+
+    def assign(self, roles: Iterable[str]) -> None:
+        for role in roles:
+            columns = self._columns_of(role)
+            if columns:
+                self._take(role, columns)
+        if "split" not in self._account.origins and LISTED_IN in self._values and self._account.keys.split != NONE:
+            self._take("split", [LISTED_IN])
+            self._account.origins["split"] = "the lists that name the images"
+
+    def _take(self, role: str, columns: list[str]) -> None:
+        self._account.origins[role] = f"the column {'+'.join(columns)}"
+        self._unused = [column for column in self._unused if column not in columns]
+        for row in self._rows:
+            assert row.cells is not None
+            value = "-".join(filter(None, [row.cells.get(column) for column in columns]))
+            if SEVERAL in value:
+                raise self._account.stop(
+                    f"{row.path} is listed twice or has several values of {columns[0]}: {listing(value.split(SEVERAL))}."
+                    f" An image has one {role}.",
+                    (f"To take another column as the {role}", self._account.key(role, "COLUMN")),
+                    ("To take none", self._account.key(role, NONE)),
+                )
+            setattr(row, role, value)
+
+    def _columns_of(self, role: str) -> list[str]:
+        said = (getattr(self._account.keys, role) or "").lower()
+        if said == NONE:
+            return []
+        if said:
+            columns = [said] if said in self._values else said.split("+")
+            if not set(columns) <= self._values.keys():
+                there = listing(self._unused, 12) or "none"
+                raise self._account.stop(f"{self._account.key(role, said)} names no column. The columns: {there}.")
+            return columns
+        taken = [(getattr(self._account.keys, other) or "").lower() for other in ROLES]
+        free = [column for column in self._unused if column not in taken]
+        if role in free:
+            return [role]
+        if role == "split":
+            fitting = [column for column in free if self._holds_splits(column)]
+        elif role == "label":
+            declared = [column for column in free if column in self._account.class_labels]
+            fitting = [name for name in ("labels", "fine_label", "cls") if name in free][:1]
+            fitting = fitting or [column for column in free if column in declared or LABEL.fullmatch(column)]
+        else:
+            return []
+        if not all(self._agree(fitting[0], other) for other in fitting[1:]):
+            choices = [(f"To take {self._shown(column)}", self._account.key(role, column)) for column in fitting]
+            raise self._account.stop(f"several columns could be the {role}.", *choices)
+        # Of a name and a number for the same thing, the name says more.
+        return sorted(fitting, key=lambda column: all(map(str.isdecimal, self._values[column])))[:1]
+
+    def _holds_splits(self, column: str) -> bool:
+        values = self._values[column]
+        are_splits = len(values) < 9 and all(is_split(value) or OTHER_SPLITS.fullmatch(value) for value in values)
+        return are_splits and any(split_in(value)[0] for value in values)
+
+    def _agree(self, one: str, other: str) -> bool:
+        pairs = {(cells.get(one), cells.get(other)) for row in self._rows if (cells := row.cells)}
+        return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
+
+    def _shown(self, column: str) -> str:
+        return f"{column} ({listing(sorted(self._values[column]), 3)})".replace(SEVERAL, "+")
+
+    def _is_categorical(self, column: str) -> bool:
+        values = self._values[column] - MISSING
+        is_measure = any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", value) for value in values)
+        return 2 <= len(values) <= 0.75 * len(self._rows) and not is_measure
+
+    def check_the_rest(self, lacking: Iterable[str]) -> None:
+        """Stop at a column that may hold one of the `lacking` roles, and enter the others in the account."""
+        for role in lacking:
+            suspects = [column for column in self._unused if self._may_hold(role, column)]
+            if suspects and getattr(self._account.keys, role) is None:
+                if role == "task" and {"year", "month"} <= set(suspects):
+                    suspects = ["year+month", *suspects]
+                choices = [
+                    (f"To take {self._shown(column) if column in self._values else column}", self._keys(role, column))
+                    for column in suspects[:6]
+                ]
+                finding = f"no column is named `{role}`, and {listing(suspects)} may hold the {role}s."
+                raise self._account.stop(finding, *choices, ("If none does", self._account.key(role, NONE)))
+        self._account.pass_over("columns", self._unused)
+
+    def _keys(self, role: str, column: str) -> str:
+        splits = [self._account.key(name, ["VALUE"]) for name in ("train", "test")] if role == "split" else []
+        return " ".join([self._account.key(role, column), *splits])
+
+    def _may_hold(self, role: str, column: str) -> bool:
+        own = set(words(column))
+        values = self._values[column]
+        is_of_splits = bool(own & SPLIT_WORDS or split_in(column)[0]) or (
+            len(values) < 9 and {"train", "test"} <= {split_in(value)[0].replace("val", "test") for value in values}
+        )
+        if role == "split":
+            return is_of_splits and 2 <= len(values) + any(not (r.cells or {}).get(column) for r in self._rows) <= 20
+        if not self._is_categorical(column):
+            return False
+        is_of_tasks = bool(own & TASK_WORDS) or all(map(is_date, values))
+        if role == "label":
+            return not is_of_tasks and not is_of_splits
+        # In a stream without labels, any column that sorts the images may be what the user means by its tasks.
+        is_label = column in self._account.class_labels or LABEL.fullmatch(column)
+        return is_of_tasks or not ("label" in self._account.origins or is_label or is_of_splits)

@@ -1,0 +1,89 @@
+"""What the name of a folder, a file, a column or a label suggests.
+
+A suggestion is followed only where nothing speaks against it. Otherwise it is a reason to stop and ask.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from functools import lru_cache
+
+from ucl_dist.data.sources.dates import YEAR, is_date
+
+SPLITS = {
+    **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing", "tst"), "test"),
+}
+# Splits that may be for training or for scoring, so that the user has to say.
+OTHER_SPLITS = re.compile(r"(hold|held)[-_ ]?out|query|gallery|un(labell?ed|supervised|sorted)|extra", re.I)
+# Words that only say that there are images.
+GENERIC = re.compile(r"(data|dataset|set|split|images?|imgs?|photos?|pictures?|files|shards?|part|chunk|batch|\d+)*")
+STORAGE = re.compile(
+    r"(part|batch|shard|chunk|fold|folder|dir|disk|vol|upload|export|images?|imgs?|data|set)[-_ ]?\d+|\d{3}[A-Z_]{5}"
+    r"|new folder.*",
+    re.I,
+)
+TASK = re.compile(r"(task|day|week|month|year|session|phase|stage|period|step|exp|experience|cam|camera)[-_ ]?\d+", re.I)
+NO_PHOTOS = r"masks?|seg|segmentations?|segmentationclass|annotations?|labels|depths?|thumbs?|thumbnails?|gt"
+MISSING = frozenset(
+    {"", "-1", "-1.0", "-", "?", "na", "n/a", "#n/a", "#na", "<na>", "nan", "null", "none", "nil", "\\n"}
+    | {"#value!", "#ref!", "#name?", "unlabeled", "unlabelled", "__hive_default_partition__"}
+)
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
+_GLUED = re.compile(r"(train|training|val|validation|test|testing)(set|data|images|imgs|list)")
+_WRITERS_MARKS = re.compile(
+    r"[-_.]?\d+-of-\d+.*|[-_.]?\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}.*|\.(snappy|zstd|gz)$", re.I
+)
+_NUMBERED = re.compile(r"(.*?)[-_. ]?(\d+)")
+
+
+def words(name: str) -> list[str]:
+    found = [word.lower() for word in _WORD.findall(name)]
+    return [part for word in found for part in (glued.groups() if (glued := _GLUED.fullmatch(word)) else [word])]
+
+
+@lru_cache(maxsize=2**16)
+def split_in(name: str) -> tuple[str, str]:
+    """Return the one split that a name mentions, or nothing, and its other words: `val2017` gives val and 2017."""
+    own = words(name)
+    splits = {SPLITS[word] for word in own if word in SPLITS}
+    return splits.pop() if len(splits) == 1 else "", "".join(word for word in own if word not in SPLITS)
+
+
+def is_split(name: str) -> bool:
+    """Tell whether a name says nothing but which split it is."""
+    split, rest = split_in(name)
+    return bool(split) and is_generic(rest)
+
+
+def is_generic(name: str) -> bool:
+    return GENERIC.fullmatch(re.sub(r"[\W_]|(?<=\d)\d+", "", name.lower())[:24]) is not None
+
+
+def series_of(stems: Iterable[str]) -> dict[str, str]:
+    """Return the name of each of a folder's packs without its shard number: `2026-04-000012` is of `2026-04`."""
+    bare = {stem: _WRITERS_MARKS.sub("", stem) for stem in stems}
+    numbered = {stem: found for stem, name in bare.items() if (found := _NUMBERED.fullmatch(name))}
+
+    def is_shard_number(series: str, number: str) -> bool:
+        if re.fullmatch(YEAR, number) or is_date(number):
+            return False
+        return len(number) > 2 or not series or is_split(series) or (is_generic(series) and not series[0].isdigit())
+
+    # Shard 2026 is no year if its series has other numbers too.
+    sharded = {found[1] for found in numbered.values() if is_shard_number(found[1], found[2])}
+    return bare | {stem: found[1] for stem, found in numbered.items() if found[1] in sharded}
+
+
+def spelling(name: str) -> str:
+    """Return the same text for names that differ only in case, in spacing or in how a number is written."""
+    name = unicodedata.normalize("NFKC", name).casefold()
+    with suppress(InvalidOperation):
+        if re.fullmatch(r"[+-]?[\d.]{1,20}", name):
+            return str(Decimal(name).normalize())
+    unspaced = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", re.sub("[\u200b\ufeff]", "", name).strip())
+    return re.sub(r"(?<![\d.])0+(?=\d)", "", unspaced)
