@@ -5,6 +5,7 @@ for all methods, what starting weights bring, the user's files, the sizes, and t
 these does the order of naming matter.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ CONDITIONS: dict[str, Callable[[Tree], bool]] = {
     "replay_batch": lambda values: values["memory.batch"] is not None,
     "no_memory": lambda values: values["memory.policy"] == "none",
 }
+SIDE_PER_SIZE = 512 / 224  # so that the central 87.5% of a picture twice as wide as high is never enlarged
 TOP_LEVEL_KEYS = ("seed", "run_dir", "runs_dir", "plugins", "paper")
 
 
@@ -135,12 +137,33 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
         stack.add_preset(layer, setting)
     for layer in typed:
         stack.set(layer.keys, layer)
+    if not records:
+        fit_max_side(stack)
+        _keep_listed_order(stack)
     stack.notes += [f"The weights are pretrained and no objective is named, so the method is {n}." for n in adapting]
     chosen = stack.value("objective.name")
     if objectives and chosen != of_presets and "objective.name" in stack.sources:
         source = stack.sources["objective.name"].name
         stack.notes.append(f"objective.name={chosen}, from {source}, takes the place of {objectives[0]}'s objective.")
     return stack
+
+
+def fit_max_side(stack: Stack) -> None:
+    """Raise `data.max_side` to what `data.size` needs, unless the two were chosen together."""
+    size, side = stack.sources.get("data.size"), stack.sources.get("data.max_side")
+    needed = _number(stack.value("data.size")) * SIDE_PER_SIZE
+    if size is None or not _number(stack.value("data.max_side")) < needed <= 4096:
+        return
+    if side is None or (size.is_users and not side.is_users):
+        stack.set({"data.max_side": math.ceil(needed)}, Layer("data.size", "implied", {}))
+    elif side.is_users and _number(stack.value("data.max_side")) < _number(stack.value("data.size")):
+        stack.notes.append("data.max_side is below data.size, so large images are shrunk and then enlarged again.")
+
+
+def _keep_listed_order(stack: Stack) -> None:
+    is_unshuffled = str(stack.value("stream.shuffle")).lower() in ("false", "no", "off", "0", "f", "n")
+    if is_unshuffled and stack.value("data.dataset") == "folder" and "data.read.order" not in stack.sources:
+        stack.set({"data.read.order": "listed"}, Layer("stream.shuffle", "implied", {}))
 
 
 def _fixed_by(benchmarks: Sequence[str]) -> list[Layer]:

@@ -34,7 +34,7 @@ class Layer:
     """The keys of one preset, one file or one override."""
 
     name: str
-    kind: str  # benchmarks, methods or sizes; or file, record (a run's own config), weights or command
+    kind: str  # benchmarks, methods or sizes; or file, record (a run's own config), weights, command or implied
     keys: Tree
 
     @property

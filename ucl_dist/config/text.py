@@ -5,6 +5,7 @@ So `1e-3` is a number where a number belongs, and `no` or `007` is a name where 
 
 import re
 from collections.abc import Hashable
+from itertools import chain, islice
 from typing import Any, ClassVar
 
 import yaml
@@ -12,6 +13,8 @@ import yaml
 from ucl_dist.runtime.errors import UserError
 
 Tree = dict[str, Any]
+DEEPEST = 32
+LARGEST = 10**6  # values at one depth
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -35,10 +38,27 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$")
 
 def parse(text: str, origin: str) -> Any:
     try:
-        return yaml.load(text, _TextLoader)
-    except yaml.YAMLError as error:
+        value = yaml.load(text, _TextLoader)
+        _check_size(value, origin)
+        return value
+    except RecursionError:
+        raise UserError(f"{origin} is nested too deeply.") from None
+    except (yaml.YAMLError, ValueError) as error:
         detail = str(error).replace('in "<unicode string>", ', "")
         raise UserError(f"{origin} is not valid YAML: {detail}") from error
+
+
+def _check_size(value: Any, origin: str) -> None:
+    """An alias can make a short text stand for an endless value, or for an enormous one."""
+    level = [value]
+    for _ in range(DEEPEST):
+        inner = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = list(islice(chain.from_iterable(inner), LARGEST))
+        if len(level) == LARGEST:
+            break
+        if not level:
+            return
+    raise UserError(f"{origin} is nested too deeply, or refers to itself.")
 
 
 def parse_tree(text: str, origin: str) -> Tree:
@@ -51,7 +71,7 @@ def parse_tree(text: str, origin: str) -> Tree:
 def parse_override(argument: str) -> Tree:
     """`key=value`. Only `null`, `[lists]` and `{mappings}` are read as YAML."""
     key, equals, text = argument.partition("=")
-    if not equals or not key or not text:
+    if not equals or not key or not text or key.count(".") > DEEPEST:
         raise UserError(f"'{argument}' is not of the form key=value. To name a preset, use -c NAME.")
     structured = text == "null" or text[0] + text[-1] in ("[]", "{}")
     return {key: parse(text, key) if structured else text}

@@ -1,5 +1,6 @@
 """Messages and progress: live on a terminal, plain lines anywhere else."""
 
+import io
 import logging
 import sys
 import threading
@@ -37,6 +38,8 @@ def printable(text: str) -> str:
 def show_messages(show: bool) -> None:
     """Of several processes, one speaks."""
     console.quiet = not show
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a letter of a user's names
     logger = logging.getLogger("ucl_dist")
     logger.handlers = [_Handler()]
     logger.propagate = False

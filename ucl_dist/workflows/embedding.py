@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from ucl_dist.config import Config
 from ucl_dist.data.sources.decode import Reading, decode
-from ucl_dist.data.sources.folders import EXTENSIONS, files_below, natural
+from ucl_dist.data.sources.every_image import every_image
 from ucl_dist.data.sources.items import contents, reading_image
-from ucl_dist.data.sources.rows import holds_rows, read_rows
 from ucl_dist.data.sources.threads import ahead
 from ucl_dist.data.views.pixels import Images, pack, upload
 from ucl_dist.engine.cpu import keep_freed_memory
@@ -28,7 +27,6 @@ from ucl_dist.workflows.encoder import load_from_run
 from ucl_dist.workflows.npz_writer import spooling
 from ucl_dist.workflows.stored_run import MAY_CHANGE, note_revisions, stored_config
 
-SORTED = 200_000  # a folder's files are put in order this many at a time
 BATCHES = 8  # that each rank takes in a round
 JOB = 8  # images that a thread decodes at a time
 BLANK = np.zeros((1, 1, 3), np.uint8)
@@ -49,8 +47,6 @@ def embed(
     """
     if out.suffix != ".npz":
         raise UserError(f"--out {out}: end the name in .npz.")
-    if not source.exists():
-        raise UserError(f"There is no {source} to embed.")
     run = Run(path)
     config = stored_config(run, None, overrides, plugins, (*MAY_CHANGE, "train.precision"))
     name = run.encoder_name(task)
@@ -63,7 +59,7 @@ def embed(
     reading = encoder.description.preprocessing.reading
     backbone = encoder.backbone
     place(backbone, ranks.device, ranks.dtype)
-    items = _items(source)
+    items = every_image(source, config.data)
     size = BATCHES * config.eval.batch * ranks.size
 
     with ExitStack() as stack:
@@ -83,17 +79,6 @@ def embed(
         if spool:
             spool.write(out, notes, source)
     return out
-
-
-def _items(source: Path) -> Iterator[str]:
-    if source.is_file() and EXTENSIONS.search(source.name):
-        yield str(source)
-    elif holds_rows(source):
-        yield from (row.item for row in read_rows(source))
-    else:
-        files = files_below(source, EXTENSIONS)
-        while some := list(islice(files, SORTED)):
-            yield from sorted(some, key=natural)
 
 
 class _Batch(NamedTuple):

@@ -79,6 +79,8 @@ def decompose(root):
         lambda root: (root / "test").rename(root / "valid"),
         lambda root: (root / "test").rename(root / "Validation"),
         lambda root: write_image((root / "test").rename(root / "val").with_name("test") / "unlabelled.png", 0),
+        lambda root: [path.rename(root / f"seg_{path.name}") for path in list(root.iterdir())],
+        lambda root: (root / "test").rename(root / "dev"),
         lambda root: (root / "annotations").mkdir(),
         lambda root: [path.chmod(0o555) for path in [root, *root.rglob("*")]],
     ],
@@ -168,18 +170,17 @@ def test_tasks_need_not_divide_the_classes_and_follow_name_seed_or_list(tmp_path
     ("damage", "message"),
     [
         (lambda root: (root / "train" / "eel").mkdir(), r"no images in .*train/eel"),
-        (lambda root: [path.unlink() for path in list(root.glob("test/*/*"))], "no test images of the class"),
+        (lambda root: [path.unlink() for path in list(root.glob("test/*/*"))], "no test images in test/"),
         (lambda root: shutil.rmtree(root / "train" / "dog"), "no training images of the class dog"),
         (lambda root: [shutil.rmtree(path) for path in root.iterdir()], "set holds no images"),
         (lambda root: shutil.rmtree(root), "no folder .*set"),
-        (lambda root: [path.rename(root / f"seg_{path.name}") for path in list(root.iterdir())], "looks like a split"),
         (
             lambda root: (
                 [path.rename(root / path.name) for path in list(root.glob("train/*"))] + [(root / "train").rmdir()]
             ),
             "looks like a split",
         ),
-        (lambda root: (root / "test").rename(root / "holdout"), "name it `test`"),
+        (lambda root: (root / "test").rename(root / "holdout"), r"data.read.test=\[holdout\]"),
         (lambda root: (root / "train" / "eel").symlink_to("/nowhere"), "eel is a broken link"),
         (lambda root: shutil.copytree(root / "train", root / "Training"), "name the same split"),
     ],
@@ -198,7 +199,11 @@ def test_a_folder_of_datasets_is_not_taken_for_classes(root):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("cat\neel", "no folder for the class eel"), ("cat\ndog\ncat", "cat more than once"), ("\n", "names no class")],
+    [
+        ("cat\neel", "no training images of the class eel"),
+        ("cat\ndog\ncat", "cat more than once"),
+        ("\n", "names no class"),
+    ],
 )
 def test_a_faulty_class_list_is_named(root, tmp_path, text, message):
     (tmp_path / "list.txt").write_text(text)

@@ -84,7 +84,7 @@ def test_unlabelled_tasks_and_a_held_out_labelled_set_are_the_same_data(tmp_path
     assert (other.fingerprint, other.task_names) == (folders.fingerprint, ["2026-01", "2026-02"])
 
 
-def test_packs_give_tasks_splits_and_labels_by_their_names_and_cls_members():
+def test_packs_give_tasks_splits_and_labels_by_their_names_and_cls_members(messages):
     webdataset = pytest.importorskip("webdataset")
     for number, name in enumerate(
         ["photos/2026-01-000000", "photos/2026-01-000001", "photos/2026-02", "set/in-train-1000", "set/in-val-0000"]
@@ -103,7 +103,10 @@ def test_packs_give_tasks_splits_and_labels_by_their_names_and_cls_members():
         ("test", 4),
     ]
     os.truncate("photos/2026-02.tar", 4096)
-    with pytest.raises(UserError, match=r"2026-02\.tar is damaged, cut short"):
+    assert read_catalog(Data(root="photos", labelled="set")).task_names == ["2026-01"]
+    assert "2026-02.tar is damaged or cut short" in messages.text
+    os.truncate("set/in-val-0000.tar", 4096)
+    with pytest.raises(UserError, match=r"in-val-0000\.tar is damaged or cut short"):
         read_catalog(Data(root="photos", labelled="set"))
 
 
@@ -130,18 +133,27 @@ def test_a_list_as_spreadsheets_save_it_is_the_clean_one(save):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a.png,cat\n", "a column `path`"),
+        (b"kind,size\ncat,3\n", "no column of list.csv names images"),
         (b"path,label\na.png,cat\nb.png,\n", "b.png none"),
         (b"path,label\na.png,cat\na.png,dog\n", "twice"),
-        (b"path,label,split\na.png,cat,tran\n", "split 'tran'"),
+        (b"path,label,split\na.png,cat,tran\nb.png,cat,train\n", "split 'tran'"),
         (b"path,label\na,b.png,cat\n", "line 2"),
         (b"path,label\na.png,caf\xe9\n", "UTF-8"),
         (b"path\n", "no images"),
-        (b"path\ngone.png\nlost.png\n", "gone.png: No such file"),
+        (b"path,label\na.png,x\ngone.png,x\nb.png,y\nlost.png,y\n", "gone.png.*: No such file"),
+        (
+            b"path\n" + b"".join(b"%d.png\n" % i for i in range(5000)),
+            r"\A.*none of the 5,000 files.*\n.*images=.*\n.*\Z",
+        ),
+        (b'path,note\na.png,"blurry\nb.png,5"\n', "line 2, opens a quote"),
+        (b'id,note\na,"blurry\nb,ok\n', "line 2, opens a quote"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_faulty_list_is_named(content, message):
     Path("list.csv").write_bytes(content)
+    for name in "ab":
+        write_image(Path(f"{name}.png"), ord(name))
     with pytest.raises(UserError, match=message):
         prepare(Data(root="list.csv", loader="direct"))
 
@@ -161,5 +173,5 @@ def test_a_task_column_makes_the_tasks_with_or_without_classes_of_their_own(tiny
 def test_a_class_may_have_any_name(tmp_path):
     names = [os.fsdecode(b"caf\xe9"), "test", "runs", "a b#c", "-1", "null"]
     root = write_classes(tmp_path / "set", names, [(".", 5)])
-    run = Tiny(root, tmp_path).train("eval.bank_per_class=3")
+    run = Tiny(root, tmp_path).train("eval.bank_per_class=3", "data.read.levels=[label]", "data.read.missing=keep")
     assert sorted(run.results()["classes"]) == sorted(names)

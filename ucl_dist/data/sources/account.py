@@ -1,8 +1,9 @@
 """What was made of each file, folder and column under a path that the user named."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ucl_dist.config.data import Arrangement
@@ -33,6 +34,20 @@ class Account:
             if len(self.examples[kind]) < EXAMPLES:
                 self.examples[kind].append(name)
 
+    def ignores(self, path: Sequence[str]) -> bool:
+        """As in .gitignore, a pattern with a slash is a path from the top, and one without is a name anywhere."""
+        for pattern in self.keys.ignore:
+            parts = list(path if "/" in pattern.rstrip("/") else path[-1:])
+            wanted = pattern.removeprefix("./").strip("/").split("/")
+            if parts == wanted or (len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))):
+                self.pass_over(f"as {self.section}.ignore says", ["/".join(path)])
+                return True
+        return False
+
+    def ignores_any(self, path: Sequence[str]) -> bool:
+        """Tell whether a file is to be left out, or any folder above it."""
+        return any(self.ignores(path[: depth + 1]) for depth in range(len(path)))
+
     def key(self, name: str, value: str | Iterable[str]) -> str:
         """Return an override as the user would type it."""
         if isinstance(value, str):
@@ -57,7 +72,7 @@ class Account:
         lines = [f"Read {self.source}: {held or 'no images'}."]
         for role, counts in self.counts.items():
             named = [f"{name} ({count:,})" for name, count in list(counts.items())[:most]]
-            lines.append(f"  {role.capitalize()}, from {self.origins[role]}: {_some(named, len(counts))}.")
+            lines.append(f"  {role.capitalize()}s, from {self.origins[role]}: {_some(named, len(counts))}.")
         for kind, count in self.unused.items():
             lines.append(f"  Not used, {kind}: {_some(self.examples[kind][:most], count)}.")
         if not in_full and len(self.unused) > 2 * BRIEF:

@@ -14,7 +14,7 @@ from ucl_dist.data.sources.finding import Found, find
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.items import Packed
 from ucl_dist.data.sources.levels import Levels
-from ucl_dist.data.sources.names import MISSING, is_generic, is_split, spelling, split_in
+from ucl_dist.data.sources.names import MISSING, is_generic, is_split, spelling, split_in, splits_among
 from ucl_dist.data.sources.rows import Row
 from ucl_dist.runtime.errors import UserError, listing
 
@@ -80,6 +80,9 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         if unfilled and account.origins["label"].startswith("folders") and not account.keys.ignore:
             paths = [account.source.joinpath(*empty[name]) for name in unfilled]
             raise UserError(f"There are no images in {listing(paths)}. Fill or remove each empty folder.")
+        unscored = [Path(*folders) for folders in found.empty if _is_to_score(folders)]
+        if unscored and not test:
+            raise UserError(f"{account.source}: there are no test images in {listing(unscored)}. Fill or remove them.")
         _count(account, "label", train, sorted({row.label for row in train}, key=natural))
     for role in ("task", "group"):
         _check_all_have(role, train if role == "task" else [*train, *test], account)
@@ -93,6 +96,10 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         names = in_order({*names, *(empty if are_folders and not levels.has_joined_dates else ())}, account)
     _count(account, "task", train, names)
     return Arranged(train, test, has_labels, names, "/".join(levels.within) or ".", has_order)
+
+
+def _is_to_score(folders: Sequence[str]) -> bool:
+    return any(is_split(name) and split_in(name)[0] != "train" for name in folders)
 
 
 def _read_splits(levels: Levels, found: Found, account: Account, wanted: Wanted, roles: Collection[str]) -> None:
@@ -181,7 +188,9 @@ def _by_split(rows: list[Row], account: Account, has_labels: bool) -> tuple[list
         named[row.split].append(row)
     absent = [name for name in (*keys.train, *keys.test) if name.lower() not in map(str.lower, named)]
     if absent:
-        raise account.stop(f"there is no split {listing(absent)}. The splits: {listing(filter(None, named)) or 'none'}.")
+        raise account.stop(
+            f"there is no split {listing(absent)}. The splits: {listing(filter(None, named)) or 'none'}."
+        )
     if len(named) == 1:  # a single split, whatever its name, is all that there is
         _settle_spellings("label", rows, account)
         return rows, []
@@ -191,15 +200,11 @@ def _by_split(rows: list[Row], account: Account, has_labels: bool) -> tuple[list
             ("To leave them out", account.ignoring(sorted({row.path.partition("/")[0] for row in named[""]}))),
             (f"If {listing(filter(None, named))} is no split", account.key("split", NONE)),
         )
-    roles = {name: _role_of(name, account) for name in sorted(named, key=natural)}
+    roles = {name: _role_of(name, named, account) for name in sorted(named, key=natural)}
     unknown = [name for name, role in roles.items() if not role]
     if (unknown and not (keys.train and keys.test)) or "train" not in roles.values():
-        train, test = ([n for n in roles if roles[n] == role] for role in ("train", "test"))
-        test = test or [name for name in roles if roles[name] == "val"] or unknown[-1:] or list(roles)[-1:]
-        train = train or [name for name in roles if name not in test]
         finding = f"the split '{unknown[0]}' may be for training or for scoring" if unknown else "no split is `train`"
-        said = f"{account.key('train', train)} {account.key('test', test)}"
-        raise account.stop(f"{finding}. The splits: {listing(roles, 9)}.", ("Name those to use, as in", said))
+        raise account.stop(f"{finding}. The splits: {listing(roles, 9)}.", *_ways_to_split(list(roles), account))
     of_role = {role: [row for row in rows if roles[row.split] == role] for role in ("train", "test", "val")}
     _settle_spellings("label", rows, account)
     classes = {row.label for row in of_role["train"]} - MISSING
@@ -207,22 +212,34 @@ def _by_split(rows: list[Row], account: Account, has_labels: bool) -> tuple[list
     fitting = [role for role in labelled if any(row.label in classes for row in of_role[role])]
     scored = next(iter(fitting or labelled), "") if has_labels else ""
     used = [name for name in roles if roles[name] in ("train", scored) and roles[name]]
-    account.counts["split"] = Counter({name: len(named[name]) for name in sorted(used, key=lambda n: roles[n] != "train")})
+    account.counts["split"] = Counter(
+        {name: len(named[name]) for name in sorted(used, key=lambda n: roles[n] != "train")}
+    )
     for name in (name for name in roles if name not in used):
         kind = "splits" if roles[name] in ("", *labelled) or not has_labels else "splits without labels"
         account.pass_over(kind, [f"{name} ({len(named[name]):,})"])
     return of_role["train"], of_role.get(scored, [])
 
 
-def _role_of(split: str, account: Account) -> str:
+def _role_of(split: str, splits: Collection[str], account: Account) -> str:
     keys = account.keys
     for role, said in ("train", keys.train), ("test", keys.test):
         if split.lower() in map(str.lower, said):
             return role
-    role = split_in(split)[0]
+    role = split_in(split)[0] if split in splits_among(splits) else ""
     is_taken = keys.train if role == "train" else keys.test
-    is_plain = is_split(split) or not account.origins["split"].startswith("the column")
-    return "" if not role or not is_plain else "other" if is_taken else role
+    return "other" if role and is_taken else role
+
+
+def _ways_to_split(splits: list[str], account: Account) -> list[tuple[str, str]]:
+    training = [name for name in splits if split_in(name)[0] == "train"]
+    scored = [name for name in splits if split_in(name)[0] in ("test", "val")]
+    ways = []
+    for test in (scored or [name for name in splits if name not in training])[:5]:
+        for train in training, [name for name in splits if name not in (test, *scored)]:
+            keys = f"{account.key('train', train)} {account.key('test', [test])}"
+            ways += [(f"To train on {listing(train, 3)} and score on {test}", keys)] if train else []
+    return list(dict.fromkeys(ways))
 
 
 def _labelled(rows: list[Row], account: Account, only: Sequence[str]) -> list[Row]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ucl_dist.data.sources.account import Account
 from ucl_dist.data.sources.dates import is_date
-from ucl_dist.data.sources.names import MISSING, OTHER_SPLITS, is_split, split_in, words
+from ucl_dist.data.sources.names import MISSING, OTHER_SPLITS, split_in, splits_among, words
 from ucl_dist.data.sources.rows import ROLES, SEVERAL, Row
 from ucl_dist.data.sources.tables import LISTED_IN
 from ucl_dist.runtime.errors import listing
@@ -45,8 +45,8 @@ class ColumnRoles:
             value = "-".join(filter(None, [row.cells.get(column) for column in columns]))
             if SEVERAL in value:
                 raise self._account.stop(
-                    f"{row.path} is listed twice or has several values of {columns[0]}: {listing(value.split(SEVERAL))}."
-                    f" An image has one {role}.",
+                    f"{row.path} is listed twice, or has several values of {columns[0]}: "
+                    f"{listing(value.split(SEVERAL))}. An image has one {role}.",
                     (f"To take another column as the {role}", self._account.key(role, "COLUMN")),
                     ("To take none", self._account.key(role, NONE)),
                 )
@@ -82,8 +82,8 @@ class ColumnRoles:
 
     def _holds_splits(self, column: str) -> bool:
         values = self._values[column]
-        are_splits = len(values) < 9 and all(is_split(value) or OTHER_SPLITS.fullmatch(value) for value in values)
-        return are_splits and any(split_in(value)[0] for value in values)
+        splits = splits_among(values) if len(values) < 9 else []
+        return bool(splits) and all(value in splits or OTHER_SPLITS.fullmatch(value) for value in values)
 
     def _agree(self, one: str, other: str) -> bool:
         pairs = {(cells.get(one), cells.get(other)) for row in self._rows if (cells := row.cells)}
@@ -105,16 +105,15 @@ class ColumnRoles:
                 if role == "task" and {"year", "month"} <= set(suspects):
                     suspects = ["year+month", *suspects]
                 choices = [
-                    (f"To take {self._shown(column) if column in self._values else column}", self._keys(role, column))
+                    (
+                        f"To take {self._shown(column) if column in self._values else column}",
+                        self._account.key(role, column),
+                    )
                     for column in suspects[:6]
                 ]
                 finding = f"no column is named `{role}`, and {listing(suspects)} may hold the {role}s."
                 raise self._account.stop(finding, *choices, ("If none does", self._account.key(role, NONE)))
         self._account.pass_over("columns", self._unused)
-
-    def _keys(self, role: str, column: str) -> str:
-        splits = [self._account.key(name, ["VALUE"]) for name in ("train", "test")] if role == "split" else []
-        return " ".join([self._account.key(role, column), *splits])
 
     def _may_hold(self, role: str, column: str) -> bool:
         own = set(words(column))

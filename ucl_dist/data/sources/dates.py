@@ -73,7 +73,7 @@ def is_date(name: str) -> bool:
 
 def is_part_of_date(name: str) -> bool:
     """Tell whether a name is a year alone, or a month without its year."""
-    return _partial(name) is not None
+    return _partial(name) is not None and not is_date(name)
 
 
 def _partial(name: str) -> Time | None:

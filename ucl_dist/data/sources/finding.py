@@ -73,7 +73,7 @@ def from_lists(tables: Sequence[Table], account: Account, may_be_gone: bool = Fa
             account.pass_over("tables that name no image", [table.path])
             continue
         listed = listed_files(table, records, columns[0], account)
-        if not any(os.path.isfile(row.item) for row in listed):  # noqa: PTH113
+        if listed and not any(os.path.isfile(row.item) for row in listed):  # noqa: PTH113
             searched = _searched(table, records, account)
             if not searched and not may_be_gone:
                 raise account.stop(
@@ -94,7 +94,7 @@ def _searched(table: Table, records: list[dict[str, str]], account: Account) -> 
     if isinstance(table.item, Packed) or not top.is_dir():
         return []
     inventory = Inventory(Account(top, account.keys), in_order=True)
-    inventory.opens_packs = False
+    inventory.opens_packs = inventory.is_strict = False
     finder = Finder(list(inventory.rows()), account)
     table = Table((), table.name, table.item)
     column = finder.column(table, sample_of(records))

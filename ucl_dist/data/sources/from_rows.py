@@ -18,8 +18,8 @@ from ucl_dist.data.sources.catalog import (
 )
 from ucl_dist.data.sources.copies import hold_out
 from ucl_dist.data.sources.folders import name_order, natural
-from ucl_dist.runtime.errors import UserError
 from ucl_dist.data.sources.rows import Row
+from ucl_dist.runtime.errors import UserError
 
 
 def _gathered(rows: Iterable[Row], role: str, by_name: bool = True) -> dict[str, list[str]]:

@@ -9,7 +9,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
@@ -68,6 +67,7 @@ class Inventory:
         self.readmes: list[tuple[Folders, str]] = []
         self.empty: list[Folders] = []  # folders in which there is nothing at all
         self.opens_packs = True
+        self.is_strict = True  # whether to stop at a file that may hold images, in a form that is not read
         self._in_order = in_order
         self._may_be_arriving = may_be_arriving
         self._seen: set[str] = set()
@@ -89,13 +89,6 @@ class Inventory:
             else:
                 yield from self._files(folders, {path.name: str(path)}, set())
 
-    def _is_ignored(self, folders: Folders, name: str) -> bool:
-        path = "/".join([*folders, name])
-        is_ignored = any(_fits(path, pattern.rstrip("/")) for pattern in self.account.keys.ignore)
-        if is_ignored:
-            self.account.pass_over(f"as {self.account.section}.ignore says", [path])
-        return is_ignored
-
     def _folder(self, path: str, folders: Folders) -> Iterator[Row]:
         real = os.path.realpath(path)
         self._seen.add(real)
@@ -105,7 +98,7 @@ class Inventory:
         while some := list(islice(entries, AT_ONCE)):
             files = {}
             for entry in some:
-                if self.account.keys.ignore and self._is_ignored(folders, entry.name):
+                if self.account.keys.ignore and self.account.ignores((*folders, entry.name)):
                     continue
                 if not entry.is_dir():
                     files[entry.name] = entry.path
@@ -139,7 +132,9 @@ class Inventory:
                 images[name] = others[name]
         for name in sorted(images, key=natural) if self._in_order else images:
             item = images[name]
-            yield Row(item, item[len(item.file) + 1 :] if isinstance(item, Packed) else item, folders, described.get(name))
+            yield Row(
+                item, item[len(item.file) + 1 :] if isinstance(item, Packed) else item, folders, described.get(name)
+            )
         for name in packs if self.opens_packs else []:
             stem = PACKS.sub("", name)
             is_table_of_tar = name.endswith(".parquet") and f"{stem}.tar" in files  # as img2dataset writes them
@@ -174,9 +169,7 @@ class Inventory:
             if any(map(is_hidden, names)):
                 continue
             if self.account.keys.ignore:
-                if any(self._is_ignored((*within, *names[:depth]), name) for depth, name in enumerate(names)):
-                    continue
-                files = {name: item for name, item in files.items() if not self._is_ignored((*within, *names), name)}
+                files = {n: item for n, item in files.items() if not self.account.ignores_any((*within, *names, n))}
             rows += self._files((*within, *names), files, set(), in_tar=file.suffix.lower() != ".zip")
         places = {item: place for place, (_, item) in enumerate(listed)}
         yield from sorted(rows, key=lambda row: places[row.item])
@@ -231,7 +224,7 @@ class Inventory:
         if TABLES.search(name):
             self.tables.append(Table(folders, name, item))
             return False
-        if (HOLDS_IMAGES.search(name) or PACKS.search(name)) and self.opens_packs:
+        if (HOLDS_IMAGES.search(name) or PACKS.search(name)) and self.is_strict:
             raise self.account.stop(
                 f"{path} may hold images, in a form that is not read. Unpack or convert it.",
                 ("To leave such files out", self.account.ignoring([f"*{Path(name).suffix}"], anywhere=True)),
@@ -245,13 +238,6 @@ class Inventory:
                 return True
         self.account.pass_over("files that are no images", [path])
         return False
-
-
-def _fits(path: str, pattern: str) -> bool:
-    """As in .gitignore, a pattern with a slash is a path from the top, and one without is a name anywhere."""
-    parts = path.split("/") if "/" in pattern else path.split("/")[-1:]
-    wanted = pattern.removeprefix("./").removeprefix("/").split("/")
-    return parts == wanted or (len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted)))
 
 
 def _opened(item: str) -> str | io.BytesIO:

@@ -20,6 +20,7 @@ from ucl_dist.data.sources.names import (
     is_split,
     series_of,
     split_in,
+    splits_among,
 )
 from ucl_dist.data.sources.rows import ROLES, PackName, Row
 from ucl_dist.runtime.errors import UserError, listing
@@ -105,7 +106,7 @@ class Levels:
             for row in place.rows if place.split else []:
                 row.split = row.split or place.split
         if any(place.split for place in self.places):
-            self._account.origins.setdefault("split", "folders and packs")
+            self._account.origins.setdefault("split", "folders and packs" if self._series else "folders")
 
     def _descend(self, places: list[Place], level: int, classes: Collection[str], is_lenient: bool) -> None:
         children = defaultdict(list)
@@ -127,13 +128,7 @@ class Levels:
         """Return those of some sibling folders that are splits."""
         keys = self._account.keys
         said = [name for name in children if name.lower() in map(str.lower, (*keys.train, *keys.test))]
-        mentioning = [name for name in children if split_in(name)[0]]
-        # `seg_train` is a split beside `seg_test`, and `bullet_train` is none beside `test_tube`.
-        roles = defaultdict(set)
-        for name in mentioning:
-            roles[split_in(name)[1]].add(split_in(name)[0])
-        named = [name for name in mentioning if is_split(name) or len(roles[split_in(name)[1]]) > 1]
-        named = list(dict.fromkeys([*said, *named]))
+        named = list(dict.fromkeys([*said, *splits_among(children)]))
         if not named:
             return []
         others = [name for name in children if name not in named]
@@ -180,18 +175,20 @@ class Levels:
                 heads[split_in(place.split)[0] or place.split].add(place.head)
             shared = {name for names in heads.values() if len(names) > 1 for name in names}
             lone = {name for names in heads.values() if len(names) == 1 for name in names} - shared - {""}
-            wrappers = {name for name in lone if self._wraps(name, keeps_names)}
+            wrappers = {name for name in lone if self._wraps(name, keeps_names, is_all=not shared)}
             if not wrappers:
                 return
             self.within += list(wrappers) if len(set().union(*heads.values())) == 1 else []
             for place in self.places:
                 place.rest = place.rest[place.head in wrappers :]
 
-    def _wraps(self, name: str, keeps_names: bool) -> bool:
+    def _wraps(self, name: str, keeps_names: bool, is_all: bool) -> bool:
         places = [place for place in self.places if place.head == name]
         below = {place.below for place in places}
         if is_date(name) or (re.fullmatch(YEAR, name) and any(map(month_of, below))):
             return False
+        if not is_all and below == {""}:  # the only class of a split, unless its name says that it is none
+            return is_generic(name) or is_split(name) or bool(OTHER_SPLITS.fullmatch(name)) or name.lower() == "unknown"
         if not keeps_names or any(map(is_date, below)) or any(map(is_part_of_date, below)):
             return True
         # A lone folder or pack is the first task if it has the images itself.
@@ -246,15 +243,13 @@ class Levels:
     def check_mean_nothing(self, may_be_tasks: bool) -> None:
         """Where a column has the labels, stop at folders or packs that may be tasks, or datasets of their own."""
         heads = self.heads
-        has_labels_names = set(heads) <= {row.label for place in self.places for row in place.rows}
-        are_packs = all(any(isinstance(name, PackName) for name in place.folders[place.rest[0][0] :])
-                        for place in self.places if place.rest)  # fmt: skip
+        are_packs = all(
+            _pack_or_folder(place) in place.folders[place.rest[0][0] :] for place in self.places if place.rest
+        )
         are_above_splits = any(place.rest and place.rest[0][0] <= place.split_depth for place in self.places)
         are_tasks = may_be_tasks and (self.are_dates() or all(map(TASK.fullmatch, heads)))
         are_datasets = (are_packs or are_above_splits) and not all(map(STORAGE.fullmatch, heads))
-        if len(heads) > 1 and not has_labels_names and (are_tasks or (are_datasets and not self.follow("label"))):
-            if "task" in self._account.origins and self.follow("task"):
-                return
+        if len(heads) > 1 and (are_tasks or are_datasets) and not any(map(self.follow, ROLES)):
             finding = f"{listing(heads)} may be tasks, or datasets of their own. To take one, point at it."
             raise self._stop_at_head(finding, "task", "any")
 
@@ -277,7 +272,7 @@ class Levels:
         return bool(pairs) and len(pairs) == len({head for head, _ in pairs}) == len({value for _, value in pairs})
 
     def reconcile_labels(self, column: str, has_precedence: bool) -> None:
-        """Image files may have labels both in a table and as folders. If the two agree, the folders name the classes."""
+        """Files may have labels both in a table and as folders. Where they agree, the folders name the classes."""
         heads = self.heads
         if len(heads) < 2 or self.are_dates() or all(STORAGE.fullmatch(n) or TASK.fullmatch(n) for n in heads):
             return
@@ -319,7 +314,9 @@ class Levels:
     def _check_photos(self) -> None:
         odd = [place for place in self.places for _, name in place.rest[:2] if re.fullmatch(NO_PHOTOS, name, re.I)]
         names = {name for place in self.places for _, name in place.rest[:2]}
-        if odd and any(is_generic(name) or name.lower() in ("rgb", "jpegimages") for name in names if name[0].isalpha()):
+        if odd and any(
+            is_generic(name) or name.lower() in ("rgb", "jpegimages") for name in names if name[0].isalpha()
+        ):
             found = sorted(name for name in names if re.fullmatch(NO_PHOTOS, name, re.I))
             raise self._account.stop(
                 f"the images in {listing(found)} seem to be masks or copies of the others.",
@@ -356,7 +353,7 @@ class Levels:
             (upper, _), (lower, _) = place.rest[:2]
             first, second = listing(self.heads, 2), listing(again, 2)
             raise self._account.stop(
-                f"the folders {listing(again)} come again in {listing(self.heads)}, so either level may be the classes.",
+                f"the folders {listing(again)} come again in {listing(self.heads)}, so either level may be meant.",
                 (f"If {first} are classes", self._key(place, {upper: "label"})),
                 (f"If they are tasks, and {second} classes", self._key(place, {upper: "task", lower: "label"})),
                 (f"If {second} are classes, and the rest means nothing", self._key(place, {lower: "label"})),
@@ -366,7 +363,9 @@ class Levels:
 
     def empty_heads(self) -> dict[str, Folders]:
         """Return the empty folders that lie beside the training images' classes or tasks, by name."""
-        parents = {place.folders[: place.rest[0][0]] for place in self.places if place.rest and self._is_training(place)}
+        parents = {
+            place.folders[: place.rest[0][0]] for place in self.places if place.rest and self._is_training(place)
+        }
         beside = {folders[-1]: folders for folders in self._empty if folders and folders[:-1] in parents}
         self._account.pass_over("empty folders", ("/".join(f) for f in self._empty if f))
         return {name: folders for name, folders in beside.items() if not is_split(name)}
@@ -378,7 +377,12 @@ class Levels:
     def _stop_at_head(self, finding: str, *roles: str) -> UserError:
         cases = {"label": "If they are classes", "task": "If they are tasks", "any": "If they mean nothing"}
         place = next(place for place in self.places if place.rest and self._is_training(place))
-        return self._account.stop(finding, *((cases[r], self._key(place, {place.rest[0][0]: r})) for r in roles))
+        choices = [(cases[role], self._key(place, {place.rest[0][0]: role})) for role in roles]
+        if place.below and "label" in roles:
+            lower = {place.rest[1][0]: "label"}
+            choices.append((f"If {place.below} below is a class", self._key(place, lower)))
+            choices.append(("If that, and they are tasks", self._key(place, {place.rest[0][0]: "task", **lower})))
+        return self._account.stop(finding, *choices)
 
     def _stop_at_loose(self, rows: Sequence[Row], where: str) -> UserError:
         paths = sorted((row.path for row in rows), key=natural)

@@ -5,7 +5,8 @@ A suggestion is followed only where nothing speaks against it. Otherwise it is a
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from functools import lru_cache
@@ -26,7 +27,9 @@ STORAGE = re.compile(
     r"|new folder.*",
     re.I,
 )
-TASK = re.compile(r"(task|day|week|month|year|session|phase|stage|period|step|exp|experience|cam|camera)[-_ ]?\d+", re.I)
+TASK = re.compile(
+    r"(task|day|week|month|year|session|phase|stage|period|step|exp|experience|cam|camera)[-_ ]?\d+", re.I
+)
 NO_PHOTOS = r"masks?|seg|segmentations?|segmentationclass|annotations?|labels|depths?|thumbs?|thumbnails?|gt"
 MISSING = frozenset(
     {"", "-1", "-1.0", "-", "?", "na", "n/a", "#n/a", "#na", "<na>", "nan", "null", "none", "nil", "\\n"}
@@ -34,7 +37,7 @@ MISSING = frozenset(
 )
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
-_GLUED = re.compile(r"(train|training|val|validation|test|testing)(set|data|images|imgs|list)")
+_GLUED = re.compile(r"\b(train|training|val|validation|test|testing)(set|data|images|imgs|list)\b")
 _WRITERS_MARKS = re.compile(
     r"[-_.]?\d+-of-\d+.*|[-_.]?\b[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}.*|\.(snappy|zstd|gz)$", re.I
 )
@@ -42,8 +45,7 @@ _NUMBERED = re.compile(r"(.*?)[-_. ]?(\d+)")
 
 
 def words(name: str) -> list[str]:
-    found = [word.lower() for word in _WORD.findall(name)]
-    return [part for word in found for part in (glued.groups() if (glued := _GLUED.fullmatch(word)) else [word])]
+    return _GLUED.sub(r"\1 \2", " ".join(_WORD.findall(name)).lower()).split()
 
 
 @lru_cache(maxsize=2**16)
@@ -58,6 +60,15 @@ def is_split(name: str) -> bool:
     """Tell whether a name says nothing but which split it is."""
     split, rest = split_in(name)
     return bool(split) and is_generic(rest)
+
+
+def splits_among(names: Collection[str]) -> list[str]:
+    """`seg_train` is a split beside `seg_test`, and `bullet_train` is none beside `test_tube`."""
+    mentioning = [name for name in names if split_in(name)[0]]
+    splits = defaultdict(set)
+    for name in mentioning:
+        splits[split_in(name)[1]].add(split_in(name)[0])
+    return [name for name in mentioning if is_split(name) or len(splits[split_in(name)[1]]) > 1]
 
 
 def is_generic(name: str) -> bool:

@@ -13,8 +13,8 @@ SEVERAL = "\0"  # joins the values of a cell that has more than one
 ROLES = ("split", "label", "task", "group")
 # Columns that describe a file, and so say nothing about classes, splits or tasks. They are named, and not kept.
 TECHNICAL = re.compile(
-    r"((original|roi|image|img)[_. ]?)?(width|height|size|[xy]\d?|[xy]_?(min|max))|url|key|status|error_message|exif(\..*)?"
-    r"|sha\d*|md5|hash|caption|license|format|mode|channels|bbox.*|__.*__|unnamed: \d+|"
+    r"((original|roi|image|img)[_. ]?)?(width|height|size|[xy]\d|[xy]_?(min|max))|url|key|status|error_message"
+    r"|exif(\..*)?|sha\d*|md5|hash|caption|license|format|mode|channels|bbox.*|__.*__|unnamed: \d+|"
 )
 
 Cells = dict[str, str]

@@ -87,7 +87,9 @@ class Table:
                     yield dict(zip(columns, chain(texts, [""] * len(columns)), strict=False))
                 line = reader.line_num + start + 1
         except csv.Error as error:
-            raise UserError(f"{self.item}, line {line}, opens a quote that takes in the next rows. Close it.") from error
+            raise UserError(
+                f"{self.item}, line {line}, opens a quote that takes in the next rows. Close it."
+            ) from error
 
     def _spaced(self, lines: Iterator[str]) -> Iterator[Cells]:
         """A line is a path, which may have spaces, and then any label."""
@@ -114,14 +116,16 @@ def _swallows_rows(cells: list[str], delimiter: str, width: int) -> bool:
     """Tell a cell with line breaks from one whose further lines are rows of the table."""
     has_endings = any(EXTENSIONS.search(cell) for cell in cells if "\n" not in cell)
     inner = [line.split(delimiter) for cell in cells for line in cell.splitlines()[1:]]
-    return any(any(EXTENSIONS.search(c.strip(' "')) for c in row) if has_endings else len(row) == width for row in inner)
+    return any(
+        any(EXTENSIONS.search(c.strip(' "')) for c in row) if has_endings else len(row) == width for row in inner
+    )
 
 
 def path_column(table: Table, sample: Sequence[Cells], account: Account) -> list[str]:
     """Return the columns that may name the images. If several are returned, they hold names without an ending."""
     columns = list(dict.fromkeys(chain(*sample)))
-    if (account.keys.path or "").lower() in columns:
-        return [(account.keys.path or "").lower()]
+    if account.keys.path and account.keys.path.lower() in columns:
+        return [account.keys.path.lower()]
     with_endings = [
         column
         for column in columns
@@ -203,13 +207,15 @@ def _named(table: Table, records: Sequence[Cells], column: str, account: Account
     kept = {name: new for name, new in renamed.items() if is_kept(new, account)}
     for number, cells in enumerate(records, 1):
         if not cells.get(column):
-            raise UserError(f"{table.item}: row {number} has no {column}. It has {listing(filter(None, cells.values()))}.")
+            raise UserError(
+                f"{table.item}: row {number} has no {column}. It has {listing(filter(None, cells.values()))}."
+            )
         yield cells[column].replace("\\", "/"), {new: cells.get(name, "") for name, new in kept.items()}
 
 
 def listed_files(table: Table, records: Sequence[Cells], column: str, account: Account) -> list[Row]:
     """Return a row for each path in a list, whether or not the file is there."""
-    start = os.path.join(os.path.dirname(table.item), os.path.expanduser(account.keys.images or ""))  # noqa: PTH
+    start = str(Path(table.item).parent / Path(account.keys.images or "").expanduser())
     split = split_in(table.name.rpartition(".")[0])[0]
     shared: dict[str, tuple[str, ...]] = {}
     rows = []
@@ -217,6 +223,8 @@ def listed_files(table: Table, records: Sequence[Cells], column: str, account: A
         folder = name.rpartition("/")[0]
         if folder not in shared:
             shared[folder] = tuple(part for part in folder.split("/") if part not in ("", ".", ".."))
+        if account.keys.ignore and account.ignores_any((*shared[folder], name.rpartition("/")[2])):
+            continue
         item = os.path.join(start, os.path.expanduser(name))  # noqa: PTH111, PTH118
         rows.append(Row(item, name, shared[folder], {**cells, LISTED_IN: split} if split else cells))
     return rows

@@ -9,9 +9,8 @@ import numpy as np
 
 from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import ByClass, Catalog, Layout, by_label, class_incremental, class_list, from_tasks
-from ucl_dist.data.sources.class_folders import class_folders
 from ucl_dist.data.sources.download import PUBLISHED, MissingDataError, PublishedFile
-from ucl_dist.data.sources.folders import TEST, TRAIN, VALIDATION, locate, split_folder
+from ucl_dist.data.sources.folders import TEST, TRAIN, VALIDATION, class_images, locate, split_folder
 from ucl_dist.runtime.errors import UserError, listing
 
 SUPERCLASSES = [
@@ -92,9 +91,10 @@ def _read(root: Path, data: Data) -> tuple[ByClass, ByClass]:
 
 
 def _from_folders(root: Path, data: Data) -> tuple[ByClass, ByClass]:
-    if not split_folder(root, TEST) and not split_folder(root, VALIDATION):
+    scored = split_folder(root, TEST) or split_folder(root, VALIDATION)
+    if scored is None:
         raise UserError(f"{root} has no test/ folder. {data.dataset} is scored on its official test split.")
-    train, test = class_folders(root, data)
+    train, test = class_images(split_folder(root, TRAIN) or root), class_images(scored)
     names = NAMES[data.dataset]
     # Folders go by the official names or by label. Any other name could put a class in the wrong task.
     official = {name: name for name in names} | {str(label): name for label, name in enumerate(names)}
