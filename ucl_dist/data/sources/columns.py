@@ -90,7 +90,8 @@ class ColumnRoles:
         return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
 
     def _shown(self, column: str) -> str:
-        return f"{column} ({listing(sorted(self._values[column]), 3)})".replace(SEVERAL, "+")
+        values = sorted(self._values.get(column, ()))
+        return f"{column} ({listing(values, 3)})".replace(SEVERAL, "+") if values else column
 
     def _is_categorical(self, column: str) -> bool:
         values = self._values[column] - MISSING
@@ -106,7 +107,7 @@ class ColumnRoles:
                     suspects = ["year+month", *suspects]
                 choices = [
                     (
-                        f"To take {self._shown(column) if column in self._values else column}",
+                        f"To take {self._shown(column)}",
                         self._account.key(role, column),
                     )
                     for column in suspects[:6]
