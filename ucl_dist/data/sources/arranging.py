@@ -38,7 +38,7 @@ class Arranged:
     train: list[Row]
     test: list[Row]  # empty if there is no split to score on
     has_labels: bool
-    tasks: list[str]  # in order, with any that are empty so far
+    tasks: list[str]  # in order
     within: str  # the folders that wrap the tasks
     has_order: bool  # whether the rows are in an order of their own, which the user wants kept
 
@@ -92,8 +92,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
     has_order = account.keys.order == "listed" and (found.is_list or all(row.cells for row in train))
     names = list(dict.fromkeys(row.task for row in train if row.task))
     if not has_order or account.keys.tasks:
-        are_folders = not has_labels and account.origins.get("task", "").startswith("folders")
-        names = in_order({*names, *(empty if are_folders and not levels.has_joined_dates else ())}, account)
+        names = in_order(names, account)
     _count(account, "task", train, names)
     return Arranged(train, test, has_labels, names, "/".join(levels.within) or ".", has_order)
 

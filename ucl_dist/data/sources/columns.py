@@ -12,6 +12,7 @@ from ucl_dist.data.sources.tables import LISTED_IN
 from ucl_dist.runtime.errors import listing
 
 NONE = "none"
+USUAL_LABELS: Sequence[str] = ("labels", "fine_label", "cls")  # which need no choice beside other such columns
 LABEL = re.compile(r"(.*\.)?(labels?|cls|class(es)?|category|categories|targets?)([-_ ]?(name|id|idx|index)s?)?")
 SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "partition", "usage", "phase", "holdout"}
 TASK_WORDS = {"task", "month", "date", "day", "week", "year", "domain", "period", "session", "experience", "time"}
@@ -70,7 +71,7 @@ class ColumnRoles:
             fitting = [column for column in free if self._holds_splits(column)]
         elif role == "label":
             declared = [column for column in free if column in self._account.class_labels]
-            fitting = [name for name in ("labels", "fine_label", "cls") if name in free][:1]
+            fitting = [name for name in USUAL_LABELS if name in free][:1]
             fitting = fitting or [column for column in free if column in declared or LABEL.fullmatch(column)]
         else:
             return []

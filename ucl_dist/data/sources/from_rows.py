@@ -36,7 +36,7 @@ def _gathered(rows: Iterable[Row], role: str, by_name: bool = True) -> dict[str,
 
 def by_task(arranged: Arranged) -> dict[str, list[str]]:
     images = _gathered(arranged.train, "task", by_name=not arranged.has_order)
-    return {name: images.get(name, []) for name in arranged.tasks}
+    return {name: images[name] for name in arranged.tasks}
 
 
 def by_class(arranged: Arranged, data: Data, only: Sequence[str] | None) -> tuple[ByClass, ByClass]:

@@ -66,7 +66,6 @@ class Levels:
         self._series = {parent: series_of(stems) for parent, stems in packs.items()}
         self.places = [Place(folders, own, self._levels(folders, own)) for folders, own in by_folder.items()]
         self._empty = list(empty)
-        self.has_joined_dates = False
         self.within: list[str] = []  # the folders that wrap everything
 
     def _levels(self, folders: Folders, rows: list[Row]) -> list[tuple[int, str]]:
@@ -211,7 +210,6 @@ class Levels:
             if re.fullmatch(YEAR, place.head) and (month_of(place.below) or is_date(place.below)):
                 name = place.below if is_date(place.below) else f"{place.head}-{month_of(place.below):02}"
                 place.rest[:2] = [(place.rest[1][0], name)]
-                self.has_joined_dates = True
 
     @property
     def heads(self) -> list[str]:
