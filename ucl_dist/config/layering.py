@@ -28,7 +28,6 @@ CONDITIONS: dict[str, Callable[[Tree], bool]] = {
     "replay_batch": lambda values: values["memory.batch"] is not None,
     "no_memory": lambda values: values["memory.policy"] == "none",
 }
-SIDE_PER_SIZE = 512 / 224  # so that the central 87.5% of a picture twice as wide as high is never enlarged
 TOP_LEVEL_KEYS = ("seed", "run_dir", "runs_dir", "plugins", "paper")
 
 
@@ -138,7 +137,7 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
     for layer in typed:
         stack.set(layer.keys, layer)
     if not records:
-        fit_max_side(stack)
+        _fit_max_side(stack)
         _keep_listed_order(stack)
     stack.notes += [f"The weights are pretrained and no objective is named, so the method is {n}." for n in adapting]
     chosen = stack.value("objective.name")
@@ -148,15 +147,20 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
     return stack
 
 
-def fit_max_side(stack: Stack) -> None:
+def side_for(size: float) -> int:
+    """Return the least `data.max_side` at which the central 87.5% of a picture of 2:1 is not enlarged to `size`."""
+    return math.ceil(size * 16 / 7)
+
+
+def _fit_max_side(stack: Stack) -> None:
     """Raise `data.max_side` to what `data.size` needs, unless the two were chosen together."""
     size, side = stack.sources.get("data.size"), stack.sources.get("data.max_side")
-    needed = _number(stack.value("data.size")) * SIDE_PER_SIZE
-    if size is None or not _number(stack.value("data.max_side")) < needed <= 4096:
+    pixels, limit = _number(stack.value("data.size")), _number(stack.value("data.max_side"))
+    if size is None or not (0 < pixels <= 1024 and limit < side_for(pixels)):
         return
     if side is None or (size.is_users and not side.is_users):
-        stack.set({"data.max_side": math.ceil(needed)}, Layer("data.size", "implied", {}))
-    elif side.is_users and _number(stack.value("data.max_side")) < _number(stack.value("data.size")):
+        stack.set({"data.max_side": side_for(pixels)}, Layer("data.size", "implied", {}))
+    elif side.is_users and limit < pixels:
         stack.notes.append("data.max_side is below data.size, so large images are shrunk and then enlarged again.")
 
 

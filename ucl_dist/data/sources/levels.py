@@ -227,7 +227,7 @@ class Levels:
         """Stop if the folders look like something else than classes."""
         heads = self.heads
         dated = [name for name in heads if is_date(name) and not name.isdecimal()]
-        is_fan_out = len(heads) > 16 and all(re.fullmatch("[0-9a-f]{2,3}", name) for name in heads)
+        is_fan_out = len(heads) > 16 and all(re.fullmatch("[0-9a-f]{2}", name) for name in heads)
         if dated or all(map(is_part_of_date, heads)) or all(map(TASK.fullmatch, heads)):
             look = f"{listing(dated or heads)} look like dates or tasks"
         elif all(map(STORAGE.fullmatch, heads)) or (is_fan_out and not all(map(str.isdecimal, heads))):
