@@ -42,7 +42,7 @@ class Arrangement(Section):
     dates: Literal["day_first", "month_first"] | None = None
     """How to read a task such as `3/4/2026`."""
     missing: Literal["stop", "skip", "keep"] = "stop"
-    """For images whose label is empty or a mark such as `NA` or `-1`. `keep` takes such a mark for a class."""
+    """For images without a label or a split, or with a mark such as `NA` or `-1`, which `keep` takes for a class."""
     spellings: Literal["stop", "merge", "keep"] = "stop"
     """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart."""
     order: Literal["name", "listed"] = "name"
@@ -115,6 +115,7 @@ class Data(Section):
     # These are no keys. The registry sets the layout, a migration whether identical files all count, and a run
     # which tasks it has behind it and what white it was trained with.
     _least_white: int = PrivateAttr(0)
+    _accounts_in_full: bool = PrivateAttr(False)  # as `preview` asks
     _past: Any = PrivateAttr(None)
     _layout: Any = PrivateAttr(None)
     _keeps_copies: bool = PrivateAttr(False)

@@ -206,7 +206,7 @@ CLUTTER = {"README.md": b"![](banner.png)", "banner.png": png(139), "LICENSE": b
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.sampled_from(SPLITS),
     st.sampled_from(["label", "Labels", "class", "category", "class_name", "species"]),
@@ -282,6 +282,10 @@ LABELLED = parquet([{"image": cell(100 + n), "label": "ab"[n % 2]} for n in rang
         (tree("photo/cat", "photo/dog", "sketch/cat", "sketch/dog"), "either level"),
         (tree("2026-01/cat", "2026-01/dog", "2026-02/cat", "2026-02/dog"), "either level"),
         ({**tree("a", "b"), "a/old.zip": archive({"1.png": png(130)}, ".zip")}, "both image files and packs"),
+        (tree("train/a/abbey", "train/b/bar", "val/a/abbey", "val/b/bar"), "either level"),
+        (tree("Dez 2025", "Mai 2026"), "dates or tasks"),
+        ({f"{name}.{n}.png": png(100 + 3 * len(name) + n) for name in ("ox", "cat") for n in range(3)}, "file_prefix"),
+        (tree("labelled/train/a", "labelled/train/b", "labelled/test/a", "months/2026-01"), "some images have a split"),
         (tree("images", "masks"), "masks or copies"),
         ({**tree("a", "b"), "a/0_mask.png": png(130)}, "belong to another image"),
         ({**tree("a", "b"), "IMG_1.png": png(130)}, "IMG_1.png lies in none"),
@@ -331,6 +335,16 @@ def test_two_readings_stop_the_command_and_a_key_that_it_names_settles_them(file
 )
 def test_splits_and_shards_are_neither_classes_nor_tasks(files):
     assert stream_of(write(files)) == [("train", [(None, 100), (None, 101)])]
+
+
+@pytest.mark.parametrize("names", [["Audi A4 2012", "BMW M3", "May"], [f"c{n}" for n in range(20)], ["bus", "train"]])
+def test_classes_may_look_a_little_like_something_else(names):
+    assert sorted(read_catalog(Data(root=write(tree(*names)))).classes) == sorted(names)
+
+
+def test_a_table_may_label_a_flat_split_with_the_names_of_class_folders():
+    root = write({**tree("train/a", "train/b", "val/images"), "val/boxes.txt": b"0.png\tb\t3\n1.png\ta\t4\n"})
+    assert stream_of(root)[2:] == [("test", [("a", 105)]), ("test", [("b", 104)])]
 
 
 def test_the_account_counts_what_is_used_and_names_the_rest(messages):

@@ -23,6 +23,7 @@ class Account:
     holders: Counter[str] = field(default_factory=Counter)  # the images in each kind of file
     origins: dict[str, str] = field(default_factory=dict)  # where the labels, the splits and the tasks come from
     counts: dict[str, Counter[str]] = field(default_factory=dict)  # the images of each of those
+    holds_out: bool = False  # whether the test images will be drawn from the training images
     unused: Counter[str] = field(default_factory=Counter)  # by kind
     examples: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     class_labels: set[str] = field(default_factory=set)  # columns that their file declares to be labels
@@ -73,6 +74,7 @@ class Account:
         for role, counts in self.counts.items():
             named = [f"{name} ({count:,})" for name, count in list(counts.items())[:most]]
             lines.append(f"  {role.capitalize()}s, from {self.origins[role]}: {_some(named, len(counts))}.")
+        lines += ["  No labelled split is there to score on, so a share of each class is held out."] * self.holds_out
         for kind, count in self.unused.items():
             lines.append(f"  Not used, {kind}: {_some(self.examples[kind][:most], count)}.")
         if not in_full and len(self.unused) > 2 * BRIEF:

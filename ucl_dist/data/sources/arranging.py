@@ -19,6 +19,8 @@ from ucl_dist.data.sources.rows import Row
 from ucl_dist.runtime.errors import UserError, listing
 
 WHOLE = "all"  # the name of a stream's only task, where it has no other
+PREFIX = re.compile(r"(\D+?)[-_. ]*\(?\d+\)?\.\w+")
+CAMERAS = re.compile(r"img|dsc.?|p|pxl|dji|gopr|im|image|photo|frame|scan|screenshot", re.I)
 NAMED_BY_SPLIT = re.compile(r"(train|test|val)[-_.\d]", re.I)
 
 
@@ -50,17 +52,28 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         return Arranged([], [], False, [], wanted.within, False)
     if not rows:
         others = [name for names in account.examples.values() for name in names]
-        raise UserError(f"{account.source} holds no images" + (f", only {listing(others)}." if others else "."))
+        forms = "Folders, .csv, .tsv, .txt and .jsonl lists, tars, zips, and Parquet and Arrow files are read."
+        raise UserError(
+            f"{account.source} holds no images" + (f", only {listing(others)}.\n{forms}" if others else ".")
+        )
     roles = {"tasks": ("split", "task"), "scored": ("split", "label", "group")}.get(
         wanted.kind, ("split", "label", "task")
     )
+    if wanted.kind != "tasks":
+        _add_prefixes(rows)
     columns = ColumnRoles(rows, account)
     columns.assign(role for role in roles if role not in (account.keys.levels or ()))
     levels = Levels(rows, found.empty, account)
     labels_are_in_columns = "label" in account.origins
     _read_splits(levels, found, account, wanted, roles)
+    if account.keys.missing == "skip" and "split" in account.origins and any(row.split for row in rows):
+        account.pass_over("images without a split", (row.path for row in rows if not row.split))
+        rows[:] = [row for row in rows if row.split]
+        levels.keep(lambda row: bool(row.split))
+    _check_all_are_split(rows, account)
     if account.keys.levels is None:
         _read_levels(levels, found, account, wanted)
+    columns.complete_labels()
     has_labels = "label" in account.origins and any(row.label for row in rows)
     lacking = [role for role in roles if role not in account.origins and role != "group"]
     lacking = [role for role in lacking if role != "task" or not wanted.is_cut]
@@ -83,6 +96,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         unscored = [Path(*folders) for folders in found.empty if _is_to_score(folders)]
         if unscored and not test:
             raise UserError(f"{account.source}: there are no test images in {listing(unscored)}. Fill or remove them.")
+        account.holds_out = not test
         _count(account, "label", train, sorted({row.label for row in train}, key=natural))
     for role in ("task", "group"):
         _check_all_have(role, train if role == "task" else [*train, *test], account)
@@ -95,6 +109,17 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         names = in_order(names, account)
     _count(account, "task", train, names)
     return Arranged(train, test, has_labels, names, "/".join(levels.within) or ".", has_order)
+
+
+def _add_prefixes(rows: Sequence[Row]) -> None:
+    """In a folder of `cat.0.jpg` and `dog.0.jpg`, the names' first words are a column, which may hold the labels."""
+    if any(row.cells for row in rows) or len({row.folders for row in rows}) > 3:
+        return
+    prefixes = [(row, found[1]) for row in rows if (found := PREFIX.fullmatch(row.name.rpartition("/")[2]))]
+    prefixes = [(row, prefix) for row, prefix in prefixes if not is_split(prefix) and not CAMERAS.fullmatch(prefix)]
+    pairs = {(row.folders, prefix) for row, prefix in prefixes}
+    for row, prefix in prefixes if len(pairs) > len({folders for folders, _ in pairs}) else []:
+        row.cells = {"file_prefix": prefix}
 
 
 def _is_to_score(folders: Sequence[str]) -> bool:
@@ -120,6 +145,22 @@ def _read_splits(levels: Levels, found: Found, account: Account, wanted: Wanted,
             account.origins["split"] = "the files' names"
             for row, mark in zip(rows, filter(None, marks), strict=True):
                 row.split = mark[1]
+
+
+def _check_all_are_split(rows: Sequence[Row], account: Account) -> None:
+    splits = sorted({row.split for row in rows})
+    if len(splits) > 1 and not splits[0]:
+        paths = [row.path for row in rows if not row.split]
+        used = {row.folders[:1] for row in rows if row.split}
+        tops = {
+            row.folders[0] if row.folders and row.folders[:1] not in used else row.path for row in rows if not row.split
+        }
+        raise account.stop(
+            f"some images have a split, and {listing(paths, 3)} none. Give each one, or point at a folder within.",
+            *([("To leave them out", account.ignoring(sorted(tops)))] if len(tops) < 9 else []),
+            ("To leave out whatever has no split", account.key("missing", "skip")),
+            (f"If {listing(splits[1:])} is no split", account.key("split", NONE)),
+        )
 
 
 def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted) -> None:
@@ -193,12 +234,6 @@ def _by_split(rows: list[Row], account: Account, has_labels: bool) -> tuple[list
     if len(named) == 1:  # a single split, whatever its name, is all that there is
         _settle_spellings("label", rows, account)
         return rows, []
-    if "" in named:
-        raise account.stop(
-            f"some images have a split, and {listing([row.path for row in named['']], 3)} none. Give each one.",
-            ("To leave them out", account.ignoring(sorted({row.path.partition("/")[0] for row in named[""]}))),
-            (f"If {listing(filter(None, named))} is no split", account.key("split", NONE)),
-        )
     roles = {name: _role_of(name, named, account) for name in sorted(named, key=natural)}
     unknown = [name for name, role in roles.items() if not role]
     if (unknown and not (keys.train and keys.test)) or "train" not in roles.values():

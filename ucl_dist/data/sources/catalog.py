@@ -1,7 +1,7 @@
 """What a dataset holds, cut into one part for each task and split."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, groupby
 
 import numpy as np
@@ -40,7 +40,6 @@ class Catalog:
     task_names: list[str] | None = None
     groups: list[str] | None = None  # the name of each task number among the scored parts
     within: str = "."  # the folder of `data.root` that holds the tasks' folders
-    account: list[str] = field(default_factory=list, compare=False)  # how a user's own files were read, in full
 
 
 @dataclass(frozen=True)

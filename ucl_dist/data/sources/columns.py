@@ -16,17 +16,20 @@ USUAL_LABELS: Sequence[str] = ("labels", "fine_label", "cls")  # which need no c
 LABEL = re.compile(r"(.*\.)?(labels?|cls|class(es)?|category|categories|targets?)([-_ ]?(name|id|idx|index)s?)?")
 SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "partition", "usage", "phase", "holdout"}
 TASK_WORDS = {"task", "month", "date", "day", "week", "year", "domain", "period", "session", "experience", "time"}
+TASK_WORDS |= {"timestamp", "datetime", "quarter", "season", "stage"}
 
 
 class ColumnRoles:
     def __init__(self, rows: Sequence[Row], account: Account) -> None:
+        self._all = rows
         self._rows = [row for row in rows if row.cells]
         self._account = account
-        self._values: defaultdict[str, set[str]] = defaultdict(set)
+        self._values: dict[str, set[str]] = defaultdict(set)
         for row in self._rows:
             for column, value in (row.cells or {}).items():
-                if value:
-                    self._values[column].add(value)
+                self._values[column].add(value)
+        account.pass_over("empty columns", (column for column, values in self._values.items() if values == {""}))
+        self._values = {column: values - {""} for column, values in self._values.items() if values != {""}}
         self._unused = [column for column in self._values if column != LISTED_IN]
 
     def assign(self, roles: Iterable[str]) -> None:
@@ -98,6 +101,19 @@ class ColumnRoles:
         values = self._values[column] - MISSING
         is_measure = any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", value) for value in values)
         return 2 <= len(values) <= 0.75 * len(self._rows) and not is_measure
+
+    def complete_labels(self) -> None:
+        """Where folders label some images, a table may label the others with those folders' names."""
+        classes = {row.label for row in self._all} - {""}
+        blank = [row for row in self._rows if not row.label]
+        for column in self._unused if classes and self._account.keys.label is None else []:
+            values = {(row.cells or {}).get(column, "") for row in blank} - {""}
+            if len(values) > 1 and values <= classes:
+                self._unused.remove(column)
+                self._account.origins["label"] += f" and the column {column}"
+                for row in blank:
+                    row.label = (row.cells or {}).get(column, "")
+                return
 
     def check_the_rest(self, lacking: Iterable[str]) -> None:
         """Stop at a column that may hold one of the `lacking` roles, and enter the others in the account."""

@@ -22,8 +22,10 @@ _PIECES = {
     "N": rf"(?<![a-z])(?P<month>{'|'.join(_MONTH_NAMES)})(?![a-z])",
     "D": r"(?P<day>0[1-9]|[12]\d|3[01])",
     "d": r"(?P<day>0?[1-9]|[12]\d|3[01])(?:st|nd|rd|th)?",
-    "P": r"(?<![a-z])(?P<period>[qhw])(?P<number>\d\d?)",
+    "P": r"(?<![a-z])(?P<period>q(?=[1-4])|h(?=[12])|w)(?P<number>\d\d?)",
     "-": r"[-_./ ]",
+    ".": r"[-_./]",
+    "^": r"(?<![a-z])",
     "~": r"[-_./, ]*",
 }
 
@@ -34,7 +36,7 @@ def _forms(*forms: str) -> list[re.Pattern[str]]:
 
 _PLAIN = _forms("Y-m-d", "Y~N~d", "d~N~Y", "N~d-~Y", "d-N-y")
 _SWAPPABLE = {"day_first": _forms("d-m-Y", "d-m-y"), "month_first": _forms("m-d-Y", "m-d-y")}
-_COARSE = _forms("Y-m", "Y~P", "P~Y", "Y~N", "N~Y", "m-Y", "YMD", "YM")
+_COARSE = _forms("Y-m", "Y~P", "P~Y", "Y~N", "N~Y", "^m.Y", "YMD", "YM")
 _WHOLE_NAME = _forms("N~y")  # as Excel shows a month
 _PARTIAL = _forms("Y", "N", "N~d", "d~N")
 
@@ -71,6 +73,10 @@ def is_date(name: str) -> bool:
     return any(_time(name, order) for order in _SWAPPABLE)
 
 
+def has_year(name: str) -> bool:
+    return re.search(rf"(?<!\d){YEAR}(?!\d)", name) is not None
+
+
 def is_part_of_date(name: str) -> bool:
     """Tell whether a name is a year alone, or a month without its year."""
     return _partial(name) is not None and not is_date(name)
@@ -94,6 +100,10 @@ def in_order(names: Collection[str], account: Account) -> list[str]:
     if all(map(is_part_of_date, by_name)):
         return _without_years(by_name, account)
     dated = [name for name in by_name if is_date(name)]
+    vague = [name for name in by_name if has_year(name) and not is_date(name)]
+    if len({re.sub(r"\d", "", name) for name in vague}) > 1:
+        finding = f"the tasks {listing(vague)} seem to be dates, in words that are not known."
+        raise account.stop(finding, ("Give their order, as in", account.key("tasks", by_name)))
     orders = []
     for order in [account.keys.dates] if account.keys.dates else _SWAPPABLE:
         times = {name: time for name in dated if (time := _time(name, order))}
@@ -101,7 +111,7 @@ def in_order(names: Collection[str], account: Account) -> list[str]:
             orders.append(sorted(dated, key=times.__getitem__))
     if not orders:
         finding = f"the tasks {listing(dated)} are not all dates of one form."
-        raise account.stop(finding, ("To give their order", account.key("tasks", by_name[:12])))
+        raise account.stop(finding, ("To give their order", account.key("tasks", by_name)))
     if orders[0] != orders[-1]:
         raise account.stop(
             "the tasks are dates whose day and month could be swapped.",

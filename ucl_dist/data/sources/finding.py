@@ -110,6 +110,9 @@ def _join(found: Found, tables: Sequence[Table], account: Account) -> None:
     for table in tables:
         assert finder is not None
         is_text = table.name.lower().endswith(".txt")
+        if is_text and finder.find(table.name[:-4], table):
+            account.pass_over(".txt files that are named after images", [table.path])
+            continue
         try:
             records = list(table.records(account))
         except UserError as error:

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from ucl_dist.data.sources.account import Account
-from ucl_dist.data.sources.dates import YEAR, is_date, is_part_of_date, month_of
+from ucl_dist.data.sources.dates import YEAR, has_year, is_date, is_part_of_date, month_of
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.inventory import Folders
 from ucl_dist.data.sources.names import (
@@ -166,6 +166,11 @@ class Levels:
                     ("To take all", self._account.key(key, same)),
                 )
 
+    def keep(self, is_kept: Callable[[Row], bool]) -> None:
+        for place in self.places:
+            place.rows = list(filter(is_kept, place.rows))
+        self.places = [place for place in self.places if place.rows]
+
     def unwrap(self, keeps_names: bool = False) -> None:
         """Pass the folders that hold all of a split. With `keeps_names`, one that may name a task stays."""
         while True:
@@ -203,6 +208,8 @@ class Levels:
             is_year = bool(within) and re.fullmatch(YEAR, within[-1])
             if names[: len(within)] == list(within):
                 place.rest = place.rest[len(within) - bool(is_year) :]
+            if place.head.lower() == "data" and _pack_or_folder(place):  # where a hub repository keeps its packs
+                place.rest = place.rest[1:]
 
     def join_dates(self) -> None:
         """Take `2026/01` for one name."""
@@ -214,7 +221,7 @@ class Levels:
     @property
     def heads(self) -> list[str]:
         """The names at the first level that has no meaning yet, among the training images."""
-        training = [place for place in self.places if split_in(place.split)[0] in ("", "train")] or self.places
+        training = [place for place in self.places if self._is_training(place)] or self.places
         return sorted({place.head for place in training} - {""}, key=natural)
 
     def are_dates(self) -> bool:
@@ -228,7 +235,7 @@ class Levels:
         heads = self.heads
         dated = [name for name in heads if is_date(name) and not name.isdecimal()]
         is_fan_out = len(heads) > 16 and all(re.fullmatch("[0-9a-f]{2}", name) for name in heads)
-        if dated or all(map(is_part_of_date, heads)) or all(map(TASK.fullmatch, heads)):
+        if dated or any(all(map(test, heads)) for test in (is_part_of_date, has_year, TASK.fullmatch)):
             look = f"{listing(dated or heads)} look like dates or tasks"
         elif all(map(STORAGE.fullmatch, heads)) or (is_fan_out and not all(map(str.isdecimal, heads))):
             look = f"{listing(heads)} look like folders that only store the images"
@@ -307,7 +314,8 @@ class Levels:
             place.give(role, place.head)
 
     def _is_training(self, place: Place) -> bool:
-        return split_in(place.split)[0] in ("", "train")
+        said = [name.lower() for name in self._account.keys.train]
+        return not place.split or (place.split.lower() in said if said else split_in(place.split)[0] == "train")
 
     def _check_photos(self) -> None:
         odd = [place for place in self.places for _, name in place.rest[:2] if re.fullmatch(NO_PHOTOS, name, re.I)]
@@ -342,16 +350,16 @@ class Levels:
 
     def _check_next_level(self, role: str) -> None:
         """Names that come again in several folders mean something, as the classes in a folder for each domain do."""
-        pairs = {(place.head, place.below) for place in self.places if place.below}
-        counts = Counter(below for _, below in pairs)
+        parents = {(place.split, place.head, place.below) for place in self.places if place.below}
+        counts = Counter(below for _, _, below in parents)
         again = sorted(name for name, count in counts.items() if count > 1 and not STORAGE.fullmatch(name))
-        are_days = role == "task" and all(name.isdecimal() or is_date(name) for name in again)
+        are_days = self.are_dates() and role == "task" and all(name.isdecimal() or is_date(name) for name in again)
         if len(again) > 1 and not are_days:
             place = next(place for place in self.places if place.below in again)
             (upper, _), (lower, _) = place.rest[:2]
             first, second = listing(self.heads, 2), listing(again, 2)
             raise self._account.stop(
-                f"the folders {listing(again)} come again in {listing(self.heads)}, so either level may be meant.",
+                f"the folders {listing(again)} come again below {listing(self.heads)}, so either level may be meant.",
                 (f"If {first} are classes", self._key(place, {upper: "label"})),
                 (f"If they are tasks, and {second} classes", self._key(place, {upper: "task", lower: "label"})),
                 (f"If {second} are classes, and the rest means nothing", self._key(place, {lower: "label"})),

@@ -2,7 +2,6 @@
 
 import logging
 import unicodedata
-from dataclasses import replace
 
 from ucl_dist.config.data import Data
 from ucl_dist.data.sources import from_rows
@@ -21,8 +20,8 @@ def read_folder(data: Data) -> Catalog:
     accounts: list[Account] = []
     catalog = _read(data, accounts)
     for account in accounts:
-        log.info("%s", "\n".join(account.lines()))
-    return replace(catalog, account=[line for account in accounts for line in account.lines(in_full=True)])
+        log.info("%s", "\n".join(account.lines(data._accounts_in_full)))
+    return catalog
 
 
 def _read(data: Data, accounts: list[Account]) -> Catalog:
