@@ -6,7 +6,7 @@ from itertools import count
 
 from ucl_dist.config.data import Data
 from ucl_dist.data.sources.catalog import UNLABELLED, Part, make_part
-from ucl_dist.data.sources.class_folders import DATE
+from ucl_dist.data.sources.dates import is_date
 
 FEWEST = 2  # images that make a task, since a batch needs two
 LEFT_OUT = {
@@ -64,9 +64,9 @@ def new_tasks(tasks: dict[str, list[str]], data: Data) -> tuple[list[str], list[
 def undated(folders: Collection[str], known: Collection[str], data: Data) -> set[str]:
     """Return the folders that are no tasks, as `quarantine` is none among months."""
     are_all_tasks = data.folders == "tasks" or data.read.levels or data.read.tasks
-    if are_all_tasks or not any(map(DATE.match, [*known, *folders])):
+    if are_all_tasks or not any(map(is_date, [*known, *folders])):
         return set()
-    return {name for name in folders if name not in known and not DATE.match(name)}
+    return {name for name in folders if name not in known and not is_date(name)}
 
 
 def gather(new: Mapping[str, int], known: Collection[str]) -> dict[str, list[str]]:
