@@ -1,26 +1,25 @@
-"""What starting weights bring to a config: their file, their network and their normalisation."""
+"""What starting weights bring to a config: their file, their network and their preprocessing."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from safetensors import SafetensorError, safe_open
+from typing import TYPE_CHECKING
 
 from ucl_dist.config.layering import Stack, adapting_presets, stacked
 from ucl_dist.config.presets import Layer
 from ucl_dist.config.schema import Model
-from ucl_dist.config.text import Tree
+from ucl_dist.config.text import Tree, flatten
 from ucl_dist.config.validation import validated
-from ucl_dist.experiments.encoder_files import read_encoder
+from ucl_dist.config.views import Views
+from ucl_dist.experiments.encoder_files import WEIGHTS, read_encoder
 from ucl_dist.experiments.identity import differences, in_words
 from ucl_dist.experiments.runs import Run
-from ucl_dist.models.description import CONFIG_KEYS, Description
-from ucl_dist.runtime.errors import UserError, listing
-from ucl_dist.runtime.storage import file_digest, file_stamp, read_text
+from ucl_dist.models import hub
+from ucl_dist.models.description import CONFIG_KEYS, Description, Network
+from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.storage import file_stamp
 
 if TYPE_CHECKING:
     from ucl_dist.experiments.registry import Registry
@@ -29,51 +28,79 @@ log = logging.getLogger(__name__)
 
 START = ("model.backbone", "model.pretrained", "model.weights")
 NORMALISATION = ("views.mean", "views.std")
-BESIDE = ("preprocessing.json", "preprocessor_config.json", "config.json")  # ours, and the Hugging Face hub's
+PADDING = "model.args.dynamic_img_pad"
 
 
 @dataclass(frozen=True)
 class Weights:
     file: Path
     keys: Tree = field(default_factory=dict)  # those of the config that are recorded with them
+    description: Description | None = None  # if they are a saved encoder's
 
     @property
     def checksum(self) -> str:
-        return _checksum(self.file, file_stamp(self.file))
+        from ucl_dist.models.weight_files import shards_of
+
+        return _checksum(self.file, tuple(map(file_stamp, shards_of(self.file))))
 
 
 @cache
-def _checksum(file: Path, _stamp: str) -> str:
-    return file_digest(file)[:16]
+def _checksum(file: Path, _stamps: tuple[str, ...]) -> str:
+    from ucl_dist.models.weight_files import checksum_of
+
+    return checksum_of(file)[:16]
 
 
 def with_starting_weights(
     stack: Stack, named: Sequence[str | Layer], overrides: Sequence[str], registry: "Registry"
 ) -> Stack:
-    """`stack` is that of `named` and `overrides`. If the run has starting weights, they are stacked again with them."""
-    chosen = [stack.sources[key] for key in START if key in stack.sources]
-    if not any(layer.is_users for layer in chosen):
+    """`stack` is that of `named` and `overrides`. If the run has starting weights, they are stacked again with them.
+
+    A backbone that is a folder or a name on the hub becomes a library's network, its arguments and a file of weights.
+    """
+    users = {key for key, layer in stack.sources.items() if layer.is_users}
+    if not users.intersection(START):
         return stack  # a run's own config has it all
-    if "model.weights_checksum" in stack.sources and not stack.sources["model.weights_checksum"].is_users:
+    if "model.weights_checksum" in stack.sources and "model.weights_checksum" not in users:
         stack.clear("model.weights_checksum")
     spec = _spec(stack)
-    weights = find_weights(spec.weights, registry) if spec.weights else None
-    is_named = registry.backbone(spec).names_weights and "model.pretrained" not in stack.sources
+    is_blank = "model.pretrained" in users and not spec.pretrained
+    source = spec.weights
+    network: Tree = {}  # of the folder that model.backbone names
+    if not _is_registered(spec.backbone, registry):
+        has_others = spec.weights is not None and "model.weights" in users
+        folder = hub.folder_of(spec.backbone, with_weights=not has_others and not is_blank)
+        if folder:
+            network = _network_in(folder, registry)
+            source = spec.weights if has_others else None if is_blank else folder
+            spec = spec.model_copy(update={"backbone": network["model.backbone"], "pretrained": False})
+    weights = find_weights(source, registry) if source else None
+    kind = registry.backbone(spec.model_copy(update={"args": {}}) if network else spec)
+    is_named = kind.names_weights and "model.pretrained" not in stack.sources
     if not (weights or spec.pretrained or is_named):
+        _set_network(stack, network)
         return stack
 
-    keys: Tree = {"model.pretrained": weights is None, "model.weights_checksum": weights and weights.checksum}
-    if weights:
-        keeps_network = "model.backbone" in stack.sources and stack.sources["model.backbone"].is_users
-        others = keeps_network and weights.keys.get("model.backbone") != spec.backbone
-        brought: tuple[str, ...] = (*NORMALISATION, *(() if others else ("model.",)))
-        if adapting_presets(named):  # a public benchmark fixes what the encoder sees
-            brought += tuple(CONFIG_KEYS.values())
-        keys.update((key, value) for key, value in weights.keys.items() if key.startswith(brought))
+    recorded = weights.keys if weights else kind.framing(spec)
+    if "model.backbone" not in users:
+        recorded = {**(_transformers_network(weights.file) if weights and not weights.description else {}), **recorded}
+    elif recorded.get("model.backbone") != spec.backbone:
+        recorded = {**{key: value for key, value in recorded.items() if not key.startswith("model.")}, **network}
+    brought: tuple[str, ...] = (*NORMALISATION, "model.")
+    if adapting_presets(named):  # a public benchmark fixes what the encoder sees
+        brought += tuple(CONFIG_KEYS.values())
+    keys = {key: value for key, value in recorded.items() if key.startswith(brought)}
+    keys.update({"model.pretrained": weights is None, "model.weights_checksum": weights and weights.checksum})
     layer = Layer("the starting weights", "weights", keys)
     stack = stacked(named, overrides, layer)
+    if network:
+        stack.set({"model.pretrained": False}, layer)
+    if "model.backbone" in keys:
+        _set_network(stack, keys)
     if weights:
         stack.set({"model.weights": str(weights.file)}, layer)
+    if weights and weights.description and "model.backbone" in keys:
+        _keep_cropping(stack, weights.description.network, registry, layer)
     _normalise(stack, registry)
     return stack
 
@@ -82,36 +109,98 @@ def _spec(stack: Stack) -> Model:
     return validated(Model, stack.tree.get("model", {}), "model.")
 
 
+def _is_registered(name: str, registry: "Registry") -> bool:
+    family, slash, member = name.partition("/")
+    kind = registry.backbones.get(family + slash)
+    return kind is not None and member in (kind.names_weights or [member])
+
+
+def _network_in(folder: Path, registry: "Registry") -> Tree:
+    """Return the keys of the network that a run, an export, or a folder of transformers' or timm's records."""
+    from ucl_dist.models.weight_files import read_record
+
+    record = read_record(folder / "config.json")
+    if Run(folder).exists or (folder / WEIGHTS).is_file():
+        keys = find_weights(folder, registry).keys
+    elif "architecture" in record:
+        arguments = flatten(record.get("model_args") or {}, "model.args.")
+        keys = {"model.backbone": f"timm/{record['architecture']}", **arguments}
+    else:
+        keys = _transformers_network(folder / "model.safetensors")
+    if "model.backbone" not in keys:
+        raise UserError(
+            f"{folder} has no config.json of transformers' or timm's, so its network is unknown.\n"
+            "Name the network in model.backbone, and the folder in model.weights."
+        )
+    return {key: value for key, value in keys.items() if key.startswith("model.")}
+
+
+def _is_of_transformers(file: Path) -> bool:
+    from ucl_dist.models.weight_files import record_beside
+
+    record = record_beside(file, "config.json")
+    return "model_type" in record and "architecture" not in record
+
+
+def _transformers_network(file: Path) -> Tree:
+    from ucl_dist.models.from_transformers import network_keys
+
+    return network_keys(file.parent) if _is_of_transformers(file) else {}
+
+
+def _set_network(stack: Stack, keys: Tree) -> None:
+    """Put a recorded network in the place of its name, and of an earlier run's. The user's own arguments stay."""
+    if not keys:
+        return
+    layer = Layer("the starting weights", "weights", keys)
+    for key, source in list(stack.sources.items()):
+        if key.startswith(("model.args.", "model.weights")) and source.kind == "record":
+            stack.clear(key)
+    users = {key for key, source in stack.sources.items() if source.is_users} - {"model.backbone"}
+    stack.set({key: value for key, value in keys.items() if key.startswith("model.") and key not in users}, layer)
+
+
+def _keep_cropping(stack: Stack, network: Network, registry: "Registry", layer: Layer) -> None:
+    """A ViT that cropped its images to whole patches goes on doing so, where smaller views would have it pad them."""
+    from ucl_dist.models.backbones import any_size_keys
+
+    size = str(stack.value("data.size"))
+    if PADDING in stack.sources or not size.isdigit():
+        return
+    smallest = validated(Views, stack.tree.get("views", {}), "views.").spans(int(size))[-1].size
+    if smallest < int(size) and PADDING in any_size_keys(registry.backbone(network.model), network):
+        stack.set({PADDING: False}, layer)
+
+
 def _normalise(stack: Stack, registry: "Registry") -> None:
     """As the user says, or else as the weights record, or else as the architecture's published weights were."""
     spec = _spec(stack)
-    published = registry.backbone(spec).normalisation(spec)
-    for key, own in zip(NORMALISATION, published or (), strict=False):
-        if key not in stack.sources or stack.sources[key].kind not in ("file", "command", "weights"):
-            stack.set({key: list(own)}, Layer(f"the published {spec.backbone}", "weights", {}))
+    stated = [key for key, layer in stack.sources.items() if layer.kind in ("file", "command", "weights")]
+    if not set(NORMALISATION) <= set(stated):
+        for key, own in zip(NORMALISATION, registry.backbone(spec).normalisation(spec) or (), strict=False):
+            if key not in stated:
+                stack.set({key: list(own)}, Layer(f"the published {spec.backbone}", "weights", {}))
     values = [f"{key}=[{', '.join(str(value).strip() for value in stack.value(key))}]" for key in NORMALISATION]
     sources = dict.fromkeys(stack.sources[key].name if key in stack.sources else "the default" for key in NORMALISATION)
     stack.notes.append(f"Pixels are normalised with {' and '.join(values)}, from {' and '.join(sources)}.")
 
 
 def find_weights(path: Path, registry: "Registry") -> Weights:
-    """`path` is a file, an export, a run, or a folder with one safetensors file."""
+    """`path` is a file, an export, a run, or a model's folder."""
+    from ucl_dist.models.from_transformers import processor_of
+    from ucl_dist.models.preprocessors import recorded_keys
+    from ucl_dist.models.weight_files import weights_in
+
     if Run(path).exists:
         path = Run(path).encoder(Run(path).encoder_name("last"))
     if path.is_dir():
-        files = sorted(path.glob("*.safetensors"))
-        if len(files) != 1:
-            raise UserError(f"model.weights={path} is no run or export. Name one file. It has: {listing(files)}.")
-        [path] = files
+        path = weights_in(path)
     if not path.is_file():
         raise UserError(f"model.weights: there is no file {path}.")
     saved = read_encoder(path, registry)
     if saved:
-        return Weights(path, config_keys(saved.description, registry))
-    records = [_metadata(path)]
-    if path.stem in ("backbone", "model", "pytorch_model"):  # any other file may lie beside another model's records
-        records += [_json(path.with_name(name)) for name in BESIDE]
-    return Weights(path, next(filter(None, map(_recorded, records)), {}))
+        return Weights(path, config_keys(saved.description, registry), saved.description)
+    return Weights(path, recorded_keys(path, processor_of(path.parent) if _is_of_transformers(path) else None))
 
 
 def config_keys(description: Description, registry: "Registry") -> Tree:
@@ -130,7 +219,8 @@ def note_departures(file: Path, own: Description, registry: "Registry") -> None:
     saved = read_encoder(file, registry)
     if saved is None:
         return
-    lines = in_words(differences(config_keys(saved.description, registry), config_keys(own, registry)))
+    keys = [{PADDING: False, **config_keys(description, registry)} for description in (saved.description, own)]
+    lines = in_words(differences(keys[0], keys[1]))
     there = saved.description.preprocessing.white
     now = own.preprocessing.white
     if there and now and there != now:
@@ -141,32 +231,3 @@ def note_departures(file: Path, own: Description, registry: "Registry") -> None:
         lines.append("the backbone is a plug-in's in only one of the two")
     if lines:
         log.warning("%s", "\n  ".join([f"This run starts with other features than {file} gives:", *lines]))
-
-
-def _recorded(record: dict[str, Any]) -> Tree:
-    record = record.get("pretrained_cfg", record)
-    mean, std = (record.get(name, record.get(f"image_{name}")) for name in ("mean", "std"))
-    if not mean or not std:
-        return {}
-    keys = {"views.mean": mean, "views.std": std}
-    if "max_side" in record:  # an export of format 1
-        keys.update({"data.size": record["size"], "eval.crop": record["crop"]})
-    return keys
-
-
-def _metadata(path: Path) -> dict[str, Any]:
-    if path.suffix != ".safetensors":
-        return {}
-    try:
-        with safe_open(path, "numpy") as file:
-            texts = file.metadata() or {}
-    except SafetensorError as error:
-        raise UserError(f"{path} is damaged: {error}.") from error
-    return {name: texts[name].strip("[]()").split(",") for name in ("mean", "std") if name in texts}
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_text(path))) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path}, which may hold the weights' normalisation, is not valid JSON.") from error

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ucl_dist.config.schema import Model
-from ucl_dist.config.text import flatten
-from ucl_dist.models.description import Network
+from ucl_dist.config.text import Tree, flatten
+from ucl_dist.models.description import Description, Network
 from ucl_dist.models.dropout import KeyedDropout
-from ucl_dist.models.weights import State, load_file
+from ucl_dist.models.weight_files import State, checksum_of
+from ucl_dist.models.weights import load_file
 from ucl_dist.runtime.errors import UserError
-from ucl_dist.runtime.storage import file_digest
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation of RGB values in [0, 1]
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -33,7 +34,10 @@ class Backbone:
     any_size_arguments: Callable[[Model], dict[str, object]] = lambda _: {}  # and those that smaller views need
     normalisation: Callable[[Model], Normalisation | None] = lambda _: None  # of its published weights
     adapted: Callable[[State, Any], State] = lambda state, _: state  # weights of another naming or size, for a network
-    names_weights: bool = False  # so that `model.pretrained` need not be set
+    framing: Callable[[Model], Tree] = lambda _: {}  # their size, crop and interpolation, as config keys
+    names_weights: tuple[str, ...] = ()  # a family's only members, if each stands for its published weights
+    # Adds the files from which the network's own library loads it to an export's folder.
+    write_for_library: Callable[[Any, Description, Path], None] = lambda *_: None
     revision: int = 1
 
     def spec_of(self, network: Network) -> Model:
@@ -75,7 +79,7 @@ def build_backbone(backbone: Backbone, described: Network) -> nn.Module:
             ) from error
         raise UserError(f"Cannot build {spec.backbone} with data.size={size} and model.args: {error!r}") from error
     if spec.weights:
-        if not spec.weights.is_file() or not file_digest(spec.weights).startswith(spec.weights_checksum or ""):
+        if not spec.weights.is_file() or not checksum_of(spec.weights).startswith(spec.weights_checksum or ""):
             raise UserError(f"{spec.weights} has gone, or is not the file with model.weights_checksum.")
         load_file(network, spec.weights, spec.weights_prefix, backbone.adapted)
     return network

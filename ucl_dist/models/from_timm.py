@@ -1,14 +1,20 @@
 """timm's networks, as `timm/NAME`."""
 
+import re
 import sys
 from typing import Any
 
 from torch import nn
 
 from ucl_dist.config.schema import Model
+from ucl_dist.config.text import Tree
 from ucl_dist.models.backbones import IMAGENET, Backbone, Normalisation, architecture, call_source
-from ucl_dist.models.weights import State
+from ucl_dist.models.preprocessors import framing_keys
+from ucl_dist.models.weight_files import State, read_tensors
 from ucl_dist.runtime.errors import UserError, need, unknown
+
+# Words in the name or the keys of a checkpoint whose method trains with ImageNet's normalisation.
+SELF_SUPERVISED = re.compile(r"(?<![a-z])(dino|mae(?![a-z])|moco|ibot|teacher|student|momentum|decoder_pred)")
 
 
 def _check(spec: Model) -> None:
@@ -44,8 +50,34 @@ def any_size_arguments(spec: Model) -> dict[str, object]:
 
 
 def _normalisation(spec: Model) -> Normalisation:
+    """Return that of the named tag. An architecture's tags may differ, and a file need not be of the default one."""
+    import timm
+
     published = _published(spec)
-    return (published.mean, published.std) if published else IMAGENET
+    own = (tuple(published.mean), tuple(published.std)) if published else IMAGENET
+    if own == IMAGENET or not spec.weights or "." in architecture(spec):
+        return own
+    if SELF_SUPERVISED.search(" ".join([spec.weights.name.lower(), *read_tensors(spec.weights)])):
+        return IMAGENET
+    tags = timm.list_pretrained(f"{architecture(spec)}.*")
+    others = [tag for tag in tags if tuple(timm.models.get_pretrained_cfg(tag).mean) == IMAGENET[0]]
+    if others:
+        raise UserError(
+            f"{spec.weights} does not record its normalisation, and {spec.backbone} is published with more than one.\n"
+            f"For ImageNet's, as DINO, MAE and DeiT have it, set model.backbone=timm/{others[0]}. For a mean of "
+            f"{own[0][0]:g}, set model.backbone={spec.backbone}.{published.tag}. Or set views.mean and views.std."
+        )
+    return own
+
+
+def _framing(spec: Model) -> Tree:
+    published = _published(spec)
+    return framing_keys(published.to_dict()) if published else {}
+
+
+def _crops_to_whole_patches(spec: Model) -> bool:
+    """timm crops an image to whole patches at one size, but refuses to at any size unless it forgets its own."""
+    return spec.args.get("dynamic_img_size", False) and spec.args.get("dynamic_img_pad") is False
 
 
 def build(spec: Model) -> nn.Module:
@@ -59,6 +91,8 @@ def build(spec: Model) -> nn.Module:
         for name in ("drop_prob", "drop_rate"):
             if hasattr(module, name):
                 setattr(module, name, 0.0)
+    if _crops_to_whole_patches(spec):
+        net.patch_embed.img_size = None
     return net
 
 
@@ -68,7 +102,8 @@ def adapted(state: State, net: nn.Module) -> State:
 
 
 def source(spec: Model) -> list[str]:
-    return ["import timm", "", call_source("timm.create_model", architecture(spec), {"num_classes": 0, **spec.args})]
+    call = call_source("timm.create_model", architecture(spec), {"num_classes": 0, **spec.args})
+    return ["import timm", "", call, *["model.patch_embed.img_size = None"] * _crops_to_whole_patches(spec)]
 
 
 BACKBONES = {
@@ -81,5 +116,6 @@ BACKBONES = {
         any_size_arguments=any_size_arguments,
         normalisation=_normalisation,
         adapted=adapted,
+        framing=_framing,
     )
 }

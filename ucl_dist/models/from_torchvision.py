@@ -7,7 +7,9 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 from torchvision.ops import StochasticDepth
 
 from ucl_dist.config.schema import Model
+from ucl_dist.config.text import Tree
 from ucl_dist.models.backbones import IMAGENET, Backbone, Normalisation, architecture, call_source
+from ucl_dist.models.preprocessors import framing_keys
 from ucl_dist.models.weights import State, load_whole
 from ucl_dist.runtime.errors import unknown
 
@@ -36,6 +38,12 @@ def _normalisation(spec: Model) -> Normalisation:
         return (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
     steps = _published(spec).transforms()
     return (tuple(steps.mean), tuple(steps.std)) if hasattr(steps, "mean") else IMAGENET
+
+
+def _framing(spec: Model) -> Tree:
+    steps = _published(spec).transforms()
+    crop = steps.crop_size[0] / steps.resize_size[0]
+    return framing_keys({"input_size": steps.crop_size, "crop_pct": crop, "interpolation": steps.interpolation.value})
 
 
 def _build(spec: Model) -> nn.Module:
@@ -88,5 +96,6 @@ BACKBONES = {
         size_arguments=_size_arguments,
         normalisation=_normalisation,
         adapted=_adapted,
+        framing=_framing,
     )
 }
