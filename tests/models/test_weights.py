@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections import defaultdict
+import re
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from ucl_dist.cli import main
 from ucl_dist.config.schema import Model
 from ucl_dist.engine.learner import Learner
 from ucl_dist.experiments.registry import Registry
+from ucl_dist.models.by_order import matched_by_order
 from ucl_dist.models.resnet import ResNet
 from ucl_dist.runtime.errors import UserError
 
@@ -39,6 +41,14 @@ class AttributeDict(dict):
     pass
 
 
+class CfgNode(dict):
+    pass
+
+
+class History(list):
+    pass
+
+
 class Trap:
     def __reduce__(self):
         return eval, ("open('sprung', 'w')",)
@@ -46,6 +56,7 @@ class Trap:
 
 HEAD = {"fc.weight": torch.ones(3, 16)}
 EXTRAS = {"args": argparse.Namespace(lr=1), "best": np.float64(1), "seen": defaultdict(list, a=[1]), "trap": Trap()}
+EXTRAS |= {"cfg": CfgNode(lr=CfgNode(base=1)), "recent": deque([1, 2], 5), "history": History([1, 2])}
 SAVED = {
     "plain": lambda: {**weights(), **HEAD},
     "ddp and compile": lambda: {"model": weights("module._orig_mod."), "epoch": 3, **EXTRAS},
@@ -56,9 +67,10 @@ SAVED = {
 }
 
 
+@pytest.mark.parametrize("is_zipped", [True, False])
 @pytest.mark.parametrize("name", SAVED)
-def test_the_usual_wrappers_load_and_run_no_code(tiny, name, messages):
-    torch.save(SAVED[name](), "saved.ckpt")
+def test_the_usual_wrappers_load_and_run_no_code(tiny, name, is_zipped, messages):
+    torch.save(SAVED[name](), "saved.ckpt", _use_new_zipfile_serialization=is_zipped)
     assert_is_ours(started(tiny.config("model.weights=saved.ckpt")))
     assert not Path("sprung").exists()
     assert "Loaded the whole backbone" in messages.text
@@ -73,6 +85,7 @@ def test_the_usual_wrappers_load_and_run_no_code(tiny, name, messages):
         (lambda: weights(stem="imagenet"), r"conv1\.weight \[2, 3, 7, 7\] for \[2, 3, 3, 3\]"),
         (lambda: {**weights(), "bn1.bias": torch.full([2], torch.nan)}, "Not finite: bn1.bias"),
         (lambda: {**weights("a."), **weights("b.", 1)}, "a, b. Name one in model.weights_prefix"),
+        (lambda: {"layer1.0.conv3.weight": torch.ones(1)}, "seems to be a ResNet with bottlenecks"),
         (lambda: ResNet(Model(width=2, blocks=1)), "state_dict"),
     ],
 )
@@ -80,6 +93,84 @@ def test_weights_that_do_not_fit_are_refused_by_their_keys(tiny, saved, message)
     torch.save(saved(), "saved.pt")
     with pytest.raises(UserError, match=message):
         started(tiny.config("model.weights=saved.pt"))
+
+
+def test_a_file_that_is_no_checkpoint_is_called_what_it_is(tiny):
+    Path("pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    np.savez("arrays.npz", a=[1])
+    for name, kind in {"pointer.safetensors": "a Git LFS pointer", "arrays.npz": "NumPy's arrays"}.items():
+        with pytest.raises(UserError, match=f"seems to be {kind}"):
+            started(tiny.config(f"model.weights={name}"))
+
+
+@pytest.mark.parametrize("file", ["saved.pt", "saved.safetensors"])
+def test_a_network_that_was_saved_within_a_sequential_is_found_by_its_shapes(tiny, file):
+    network = ResNet(Model(width=2, blocks=1))
+    network.load_state_dict(weights())
+    state = torch.nn.Sequential(*network.children(), torch.nn.Linear(16, 3)).state_dict(prefix="backbone.")
+    state["projection_head.0.weight"] = torch.ones(4, 16)
+    (torch.save if file == "saved.pt" else safetensors.torch.save_file)(state, file)
+    assert_is_ours(started(tiny.config(f"model.weights={file}")))
+
+
+def test_layers_that_could_be_swapped_are_not_matched_by_their_shapes():
+    square, wide = torch.ones(2, 2), torch.ones(3, 2)
+    assert matched_by_order({"a.w": square, "b.w": wide}, {"q.w": square, "k.w": wide}) == {"q.w": "a.w", "k.w": "b.w"}
+    assert not matched_by_order({"a.w": square, "b.w": square}, {"q.w": square, "k.w": square})
+
+
+def test_the_prefix_is_chosen_after_the_librarys_renaming(tiny):
+    timm = pytest.importorskip("timm")
+    own = timm.create_model("test_convnext", num_classes=0).state_dict()
+    authors = {}  # as ConvNeXt's authors name them
+    for key, tensor in own.items():
+        key = re.sub(r"stages\.(\d)\.downsample", r"downsample_layers.\1", key.replace("stem", "downsample_layers.0"))
+        key = key.replace(".blocks", "").replace("conv_dw", "dwconv").replace("mlp.fc", "pwconv").replace("head.", "")
+        authors[key] = tensor
+    torch.save({"model": authors, "probe": {"head.norm.weight": torch.ones(1)}}, "saved.pt")
+    loaded = started(tiny.config("model.backbone=timm/test_convnext", "model.weights=saved.pt", "data.size=32"))
+    torch.testing.assert_close(loaded, dict(own), rtol=0, atol=0)
+
+
+def test_recorded_preprocessing_is_taken_on_the_folder_benchmarks():
+    def steps(*words):
+        config = ucl_dist.load_config(*words)
+        return config.data.size, config.eval.crop, config.views.interpolation, config.views.mean[0]
+
+    timm = pytest.importorskip("timm")
+    usual = {"mean": [0.25] * 3, "std": [0.5] * 3, "interpolation": "bilinear"}
+    timms = {"architecture": "resnet18", "pretrained_cfg": {**usual, "input_size": [3, 160, 160], "crop_pct": 0.95}}
+    clips = {"model_cfg": {"vision_cfg": {"image_size": 256}}, "preprocess_cfg": usual}
+    for folder, file, name, record in [
+        ("timms", "pytorch_model.bin", "config.json", timms),
+        ("clips", "open_clip_pytorch_model.bin", "open_clip_config.json", clips),
+    ]:
+        Path(folder).mkdir()
+        torch.save(weights(), Path(folder, file))
+        Path(folder, name).write_text(json.dumps(record))
+    assert steps("folder_seq", "model.backbone=timms") == (160, 0.95, "bilinear", 0.25)
+    assert steps("folder_seq", "model.weights=clips", "eval.crop=0.5") == (256, 0.5, "bilinear", 0.25)
+    assert steps("cifar10_seq", "model.weights=clips") == (*steps("cifar10_seq")[:3], 0.25)
+    published = timm.get_pretrained_cfg("efficientnet_b2")
+    words = "folder_seq", "model.backbone=timm/efficientnet_b2", "model.pretrained=true"
+    assert steps(*words) == (published.input_size[1], published.crop_pct, published.interpolation, 0.485)
+
+
+def test_a_vits_normalisation_is_not_guessed_where_its_tags_differ(tiny):
+    pytest.importorskip("timm")
+    vit = "model.backbone=timm/vit_base_patch16_224"
+    torch.save({"teacher": weights()}, "checkpoint.pth")
+    for name in "mae_pretrain_vit_base.pth", "bare.pth":
+        torch.save(weights(), name)
+    for words in (
+        [vit, "model.weights=checkpoint.pth"],
+        [vit, "model.weights=mae_pretrain_vit_base.pth"],
+        [f"{vit}.dino", "model.weights=bare.pth"],
+    ):
+        assert tiny.config(*words).views.mean == IMAGENET[0]
+    with pytest.raises(UserError, match=r"timm/vit_base_patch16_224\.dino.*views\.mean"):
+        tiny.config(vit, "model.weights=bare.pth")
+    assert tiny.config(vit, "model.weights=bare.pth", "views.mean=[0,0,0]", "views.std=[1,1,1]").views.mean[0] == 0
 
 
 def test_a_prefix_picks_the_network(tiny):

@@ -122,9 +122,21 @@ def test_every_way_out_gives_the_features_that_were_scored(name, scans, tmp_path
 def test_a_start_that_cannot_give_the_saved_features_says_how_it_differs(tiny, messages):
     pytest.importorskip("timm")
     tiny.train(*SHORT, *VIT, "model.args.patch_size=7")
-    start_from("run", tiny, *DINO, "eval.crop=0.5")
+    start_from("run", tiny, *DINO, "eval.crop=0.5", "model.args.dynamic_img_pad=true")
     assert "eval.crop: 0.875 there, 0.5 now" in messages.text
-    assert "model.args.dynamic_img_pad: null there, True now" in messages.text
+    assert "model.args.dynamic_img_pad: False there, True now" in messages.text
+
+
+def test_a_vit_that_cropped_to_whole_patches_goes_on_cropping_beside_smaller_views(tiny, messages):
+    pytest.importorskip("timm")
+    with scored_features() as found:
+        tiny.train(*SHORT, *VIT, "model.args.patch_size=7", "eval.test_per_class=null")
+    np.testing.assert_allclose(start_from("run", tiny, *DINO), found[-1], rtol=0, atol=1e-5)
+    assert "other features" not in messages.text
+    paths = sorted(tiny.root.glob("test/*/*.png"))
+    script = runpy.run_path(str(export(Path("from-run"), "untrained") / "load.py"))
+    features = script["load_model"]()(torch.stack([*map(script["preprocess"], paths)])).detach()
+    np.testing.assert_allclose(features, features_of(ucl_dist.load_encoder("run"), paths), rtol=0, atol=1e-4)
 
 
 def test_a_built_in_backbone_never_stands_in_for_a_plug_ins_of_its_name(tiny, messages):

@@ -66,16 +66,17 @@ def with_starting_weights(
     spec = _spec(stack)
     is_blank = "model.pretrained" in users and not spec.pretrained
     source = spec.weights
-    network: Tree = {}  # of the folder that model.backbone names
+    described: Tree = {}  # by the folder that model.backbone names
     if not _is_registered(spec.backbone, registry):
         has_others = spec.weights is not None and "model.weights" in users
         folder = hub.folder_of(spec.backbone, with_weights=not has_others and not is_blank)
         if folder:
-            network = _network_in(folder, registry)
+            described = _keys_in(folder, registry)
             source = spec.weights if has_others else None if is_blank else folder
-            spec = spec.model_copy(update={"backbone": network["model.backbone"], "pretrained": False})
+            spec = spec.model_copy(update={"backbone": described["model.backbone"], "pretrained": False})
+    network = {key: value for key, value in described.items() if key.startswith("model.")}
     weights = find_weights(source, registry) if source else None
-    kind = registry.backbone(spec.model_copy(update={"args": {}}) if network else spec)
+    kind = registry.backbone(spec.model_copy(update={"args": {}}))  # which may be for a network that the weights bring
     is_named = kind.names_weights and "model.pretrained" not in stack.sources
     if not (weights or spec.pretrained or is_named):
         _set_network(stack, network)
@@ -85,7 +86,7 @@ def with_starting_weights(
     if "model.backbone" not in users:
         recorded = {**(_transformers_network(weights.file) if weights and not weights.description else {}), **recorded}
     elif recorded.get("model.backbone") != spec.backbone:
-        recorded = {**{key: value for key, value in recorded.items() if not key.startswith("model.")}, **network}
+        recorded = {**described, **{key: value for key, value in recorded.items() if not key.startswith("model.")}}
     brought: tuple[str, ...] = (*NORMALISATION, "model.")
     if adapting_presets(named):  # a public benchmark fixes what the encoder sees
         brought += tuple(CONFIG_KEYS.values())
@@ -115,24 +116,32 @@ def _is_registered(name: str, registry: "Registry") -> bool:
     return kind is not None and member in (kind.names_weights or [member])
 
 
-def _network_in(folder: Path, registry: "Registry") -> Tree:
-    """Return the keys of the network that a run, an export, or a folder of transformers' or timm's records."""
+def _keys_in(folder: Path, registry: "Registry") -> Tree:
+    """Return the network and the preprocessing that a run, an export, or a folder of transformers' or timm's records."""
     from ucl_dist.models.weight_files import read_record
 
     record = read_record(folder / "config.json")
+    file = folder / "model.safetensors"  # which need not exist
     if Run(folder).exists or (folder / WEIGHTS).is_file():
         keys = find_weights(folder, registry).keys
     elif "architecture" in record:
         arguments = flatten(record.get("model_args") or {}, "model.args.")
-        keys = {"model.backbone": f"timm/{record['architecture']}", **arguments}
+        keys = {"model.backbone": f"timm/{record['architecture']}", **arguments, **_preprocessing(file)}
     else:
-        keys = _transformers_network(folder / "model.safetensors")
+        keys = {**_transformers_network(file), **_preprocessing(file)}
     if "model.backbone" not in keys:
         raise UserError(
             f"{folder} has no config.json of transformers' or timm's, so its network is unknown.\n"
             "Name the network in model.backbone, and the folder in model.weights."
         )
-    return {key: value for key, value in keys.items() if key.startswith("model.")}
+    return keys
+
+
+def _preprocessing(file: Path) -> Tree:
+    from ucl_dist.models.from_transformers import processor_of
+    from ucl_dist.models.preprocessors import recorded_keys
+
+    return recorded_keys(file, processor_of(file.parent) if _is_of_transformers(file) else None)
 
 
 def _is_of_transformers(file: Path) -> bool:
@@ -187,8 +196,6 @@ def _normalise(stack: Stack, registry: "Registry") -> None:
 
 def find_weights(path: Path, registry: "Registry") -> Weights:
     """`path` is a file, an export, a run, or a model's folder."""
-    from ucl_dist.models.from_transformers import processor_of
-    from ucl_dist.models.preprocessors import recorded_keys
     from ucl_dist.models.weight_files import weights_in
 
     if Run(path).exists:
@@ -200,7 +207,7 @@ def find_weights(path: Path, registry: "Registry") -> Weights:
     saved = read_encoder(path, registry)
     if saved:
         return Weights(path, config_keys(saved.description, registry), saved.description)
-    return Weights(path, recorded_keys(path, processor_of(path.parent) if _is_of_transformers(path) else None))
+    return Weights(path, _preprocessing(path))
 
 
 def config_keys(description: Description, registry: "Registry") -> Tree:
@@ -220,6 +227,8 @@ def note_departures(file: Path, own: Description, registry: "Registry") -> None:
     if saved is None:
         return
     keys = [{PADDING: False, **config_keys(description, registry)} for description in (saved.description, own)]
+    if "model.whitening" not in keys[0]:  # a new map starts as the identity
+        keys[1].pop("model.whitening", None)
     lines = in_words(differences(keys[0], keys[1]))
     there = saved.description.preprocessing.white
     now = own.preprocessing.white

@@ -35,7 +35,7 @@ def _class_of(spec: Model) -> Any:
     need("transformers", extra="transformers")
     import transformers
 
-    kind = getattr(transformers, architecture(spec), None)
+    kind: Any = getattr(transformers, architecture(spec), None)
     takes_images = getattr(kind, "main_input_name", None) == "pixel_values"
     # One with parts may name networks of other libraries, which would be downloaded.
     if not takes_images or kind.config_class.sub_configs or kind.__name__.startswith("Timm"):

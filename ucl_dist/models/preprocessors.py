@@ -84,7 +84,7 @@ def _side(size: Any) -> int:
 
 
 def _metadata(path: Path) -> dict[str, Any]:
-    if path.suffix != ".safetensors":
+    if path.suffix != ".safetensors" or not path.is_file():
         return {}
     try:
         with safe_open(path, "numpy") as file:
