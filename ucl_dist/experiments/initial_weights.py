@@ -117,7 +117,7 @@ def _is_registered(name: str, registry: "Registry") -> bool:
 
 
 def _keys_in(folder: Path, registry: "Registry") -> Tree:
-    """Return the network and the preprocessing that a run, an export, or a folder of transformers' or timm's records."""
+    """Return the network and the preprocessing that a run, an export, or another library's folder records."""
     from ucl_dist.models.weight_files import read_record
 
     record = read_record(folder / "config.json")
