@@ -91,7 +91,7 @@ def test_a_folder_trains_and_goes_back_to_the_library_without_the_original(tiny,
     features = MODELS[name][2]
     model = saved(name, max_shard_size="4KB")
     assert Path("model/model.safetensors.index.json").exists()
-    tiny.train(*SHORT, "model.backbone=model", "train.stop_after=1")
+    tiny.train(*SHORT, "simsiam", "optimizer.lr=1e-3", "model.backbone=model", "train.stop_after=1")
     shutil.rmtree("model")
     assert main(["train", "-c", "run/config.yaml"]) == 0
     assert_close(ucl_dist.load_encoder("run", "untrained")(PIXELS), features(model, PIXELS))
@@ -103,12 +103,21 @@ def test_a_folder_trains_and_goes_back_to_the_library_without_the_original(tiny,
     loaded, report = getattr(T, kind).from_pretrained(out, output_loading_info=True)
     assert not report["unexpected_keys"]
     outputs = loaded(PIXELS)  # at the run's size, which is not the original's
-    theirs = (
-        first_token(outputs) if name in ("vit", "mae") else outputs.get("image_embeds", outputs.get("pooler_output"))
-    )
+    pooled = outputs.get("image_embeds", outputs.get("pooler_output"))
+    theirs = first_token(outputs) if name in ("vit", "mae") else pooled
     assert_close(theirs.flatten(1), trained)
     assert_close(runpy.run_path("shipped/load.py")["load_model"]()(PIXELS), trained)
     assert_close(started(tiny.config("model.backbone=shipped", name=None))(PIXELS), trained)
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+def test_an_adapted_model_ships_with_its_map_in_load_py_and_in_onnx(tiny, name, messages):
+    pytest.importorskip("onnxscript")
+    saved(name)
+    tiny.train(*SHORT, "model.backbone=model", "model.trained_blocks=1")
+    export(Path("run"), out=Path("shipped"), with_onnx=name == "vit")
+    assert "before the linear map" in messages.text
+    assert_close(runpy.run_path("shipped/load.py")["load_model"]()(PIXELS), ucl_dist.load_encoder("run")(PIXELS))
 
 
 @pytest.mark.parametrize("name", ["vit", "dinov3", "resnet", "clip"])
@@ -218,7 +227,7 @@ def test_dinov2_in_timms_network_is_exported_for_transformers_too(tiny):
     pytest.importorskip("timm")
     saved("dinov2", {"hidden_size": 384, "num_attention_heads": 6, "patch_size": 14, "image_size": 56, **ONE_PLAIN})
     words = ["model.backbone=facebook/dinov2-small", "model.args.depth=1", "model.weights=model", "data.size=30"]
-    tiny.train(*SHORT, *words, "train.stop_after=0")
+    tiny.train(*SHORT, "simsiam", *words, "train.stop_after=0")
     pixels = torch.randn(2, 3, 30, 30)
     ours = ucl_dist.load_encoder("run", "untrained")(pixels)
     for folder in "model", export(Path("run"), "untrained"):

@@ -161,6 +161,19 @@ def test_a_vit_that_cropped_to_whole_patches_goes_on_cropping_beside_smaller_vie
     np.testing.assert_allclose(features, features_of(ucl_dist.load_encoder("run"), paths), rtol=0, atol=1e-4)
 
 
+def test_a_start_keeps_its_encoders_white_for_darker_images(scans, tmp_path, messages):
+    imagecodecs = pytest.importorskip("imagecodecs")
+    Tiny(scans, tmp_path).train(*SHORT)
+    dark = write_classes(tmp_path / "dark", splits=[("train", 3), ("test", 1)])
+    for path in dark.rglob("*.png"):  # which would pass for 10 bits
+        path.write_bytes(imagecodecs.png_encode(np.asarray(Image.open(path)).astype(np.uint16) * 3))
+    expected = features_of(ucl_dist.load_encoder("run"), sorted(dark.glob("test/*/*.png")))
+    np.testing.assert_allclose(start_from("run", Tiny(dark, tmp_path)), expected, rtol=0, atol=1e-5)
+    assert "other features" not in messages.text
+    shutil.rmtree("run")
+    assert ucl_dist.load_config("from-run/config.yaml").data.least_white == 4095
+
+
 def test_a_built_in_backbone_never_stands_in_for_a_plug_ins_of_its_name(tiny, messages):
     Path("mine.py").write_text(
         "from ucl_dist.models.resnet import ResNet\n"

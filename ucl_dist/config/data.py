@@ -103,6 +103,8 @@ class Data(Section):
     """Longer images are shrunk to this side, keeping their aspect ratio, before any crop."""
     range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits. Default: 0, and the dataset's depth."""
+    least_white: Annotated[int, Field(ge=0, le=65535)] = 0
+    """The dataset's depth is taken to reach at least this value. Default: the white of the starting encoder."""
     bands: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     """The bands to take, from 0: one for gray, or red, green and blue. One more is alpha. Default: as a file says."""
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 90
@@ -112,8 +114,7 @@ class Data(Section):
     leaves them out."""
 
     # These are no keys. The registry sets the layout, a migration whether identical files all count, and a run
-    # which tasks it has behind it and what white it was trained with.
-    _least_white: int = PrivateAttr(0)
+    # which tasks it has behind it.
     _past: Any = PrivateAttr(None)
     _layout: Any = PrivateAttr(None)
     _keeps_copies: bool = PrivateAttr(False)

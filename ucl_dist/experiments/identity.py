@@ -42,7 +42,15 @@ CODE = "code of "
 PATCHES = f"{CODE}patches"  # of the plug-ins that changed the package as they were imported
 UNCORRECTED = "began with"  # code that was corrected before methods had revisions
 # These only decide which images there are and how they are stored, and that is in TASKS and ENCODING.
-IN_THE_DATA = ("data.hold_out", "data.jpeg_quality", "data.skip_unreadable", "data.folders", "data.range", "data.bands")
+IN_THE_DATA = (
+    "data.hold_out",
+    "data.jpeg_quality",
+    "data.skip_unreadable",
+    "data.folders",
+    "data.range",
+    "data.bands",
+    "data.least_white",
+)
 READING = ("data.read.", "data.read_labelled.")  # and so do the keys of these sections
 _DEFAULTS: Keys = json.loads(json.dumps(DEFAULTS))
 

@@ -92,6 +92,8 @@ def with_starting_weights(
         brought += tuple(CONFIG_KEYS.values())
     keys = {key: value for key, value in recorded.items() if key.startswith(brought)}
     keys.update({"model.pretrained": weights is None, "model.weights_checksum": weights and weights.checksum})
+    if weights and weights.description and weights.description.preprocessing.white:
+        keys["data.least_white"] = weights.description.preprocessing.white  # brighter images raise it, and are not cut
     layer = Layer("the starting weights", "weights", keys)
     stack = stacked(named, overrides, layer)
     if network:

@@ -125,13 +125,15 @@ def export(
         if not description.methods:
             kind = Registry(plugins).backbone(description.network.model)
             kind.write_for_library(encoder.backbone, description, stage)
+            if description.network.model.whitening and (stage / "config.json").exists():
+                log.warning("from_pretrained gives the features before the linear map. %s applies it too.", SCRIPT)
         if with_onnx:
             checkpoints.write(stage / "backbone.onnx", onnx.as_onnx(encoder))
         if embeddings:
             with replacing(stage / _name(on)) as partial, partial.open("wb") as file:
                 np.savez(file, allow_pickle=False, format=EMBEDDINGS_FORMAT, **arrays)
     if not script:
-        log.warning("Neither torchvision nor timm has this network, so there is no load.py. Use ucl_dist.load_encoder.")
+        log.warning("No library has this network, so there is no load.py. Use ucl_dist.load_encoder.")
     log.info("Wrote %s, from %s.", out, name)
     return out
 

@@ -64,6 +64,7 @@ def stored_config(
         own.update(keys_to_score_on(on, plugins))
         own.update(reading if "data.root" in keys_to_score_on(on, plugins) else {})  # as the run's own images were read
         own.update({key: identity[key] for key in ("data.size", "data.max_side")})
+        own["data.least_white"] = manifest.white if manifest and manifest.is_deep else 0
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
         own["data.loader"] = loader  # the other one might give other pixels
     tree = run.stored_stack(own, overrides, may_change).tree
@@ -71,8 +72,6 @@ def stored_config(
         Config, {**tree, "objective": {"name": identity["objective.name"]}, "strategies": {}, "plugins": []}
     )
     data = config.data if on else run.data_as_read(config.data)
-    if on and manifest and manifest.is_deep:
-        data._least_white = manifest.white
     if data.dataset in registry.datasets:  # a plug-in's is asked for only when it is to be read
         data = registry.with_layout(data)
     return config.model_copy(update={"data": data})

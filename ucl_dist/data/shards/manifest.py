@@ -236,7 +236,7 @@ def settings_of(data: Data) -> dict[str, Any]:
     later = data.model_dump(mode="json", include=set(LATER_SETTINGS))
     settings.update((key, value) for key, value in later.items() if value != DEFAULTS[f"data.{key}"])
     settings.update(data.arrangement)
-    settings.update({"least_white": data._least_white} if data._least_white else {})
+    settings.update({"least_white": data.least_white} if data.least_white else {})
     classes = digest(read_text(data.classes).split()) if data.classes else None
     return {**settings, "classes": classes, "labelled": data.labelled is not None}
 
