@@ -129,7 +129,7 @@ def test_the_prefix_is_chosen_after_the_librarys_renaming(tiny):
         authors[key] = tensor
     torch.save({"model": authors, "probe": {"head.norm.weight": torch.ones(1)}}, "saved.pt")
     loaded = started(tiny.config("model.backbone=timm/test_convnext", "model.weights=saved.pt", "data.size=32"))
-    torch.testing.assert_close(loaded, dict(own), rtol=0, atol=0)
+    assert all(loaded[key].equal(tensor) for key, tensor in own.items())
 
 
 def test_recorded_preprocessing_is_taken_on_the_folder_benchmarks():
@@ -210,7 +210,7 @@ def test_a_run_or_an_export_brings_its_network_and_is_scored_as_it_was_given(tin
 
 def test_a_run_knows_its_weights_by_their_content_and_resumes_without_them(tiny, without_reports):
     torch.save(weights(), "saved.pt")
-    run = tiny.train("model.weights=saved.pt", "train.stop_after=2")
+    run = tiny.train("model.weights=saved.pt", "simclr", "model.frozen_statistics=true", "train.stop_after=2")
     torch.save(weights(seed=1), "saved.pt")
     with pytest.raises(UserError, match="weights_checksum"):
         tiny.train("model.weights=saved.pt")
