@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import ucl_dist
 from tests.images import picture
@@ -99,6 +100,7 @@ def test_a_folder_trains_and_goes_back_to_the_library_without_the_original(tiny,
     trained = ucl_dist.load_encoder("run")(PIXELS)
     assert not torch.allclose(trained, features(model, PIXELS), rtol=1e-4, atol=1e-4)
     out = export(Path("run"), out=Path("shipped"))
+    assert load_file(out / "backbone.safetensors").keys() == load_file(out / "model.safetensors").keys()
     [kind] = json.loads((out / "config.json").read_text())["architectures"]
     loaded, report = getattr(T, kind).from_pretrained(out, output_loading_info=True)
     assert not report["unexpected_keys"]
@@ -123,10 +125,12 @@ def test_an_adapted_model_ships_with_its_map_in_load_py_and_in_onnx(tiny, name, 
 @pytest.mark.parametrize("name", ["vit", "dinov3", "resnet", "clip"])
 def test_a_step_runs_on_shapes_alone_and_leaves_the_network_usable(tiny, name):
     model = saved(name)
-    config = tiny.config("dino", "views.groups.local.size=12", "objective.prototypes=4", "model.backbone=model")
+    sizes = ["views.groups.local.size=12", "views.groups.least.first=3", "views.groups.least.size=8"]
+    config = tiny.config("dino", *sizes, "objective.prototypes=4", "model.backbone=model")
     manifest = Assembly(config, Ranks(config.train)).prepared.manifest
     assert DryRun(config, Registry(), manifest, "cpu", "fp32").step_cost(1, None).flops > 0
-    assert_close(started(config)(PIXELS), MODELS[name][2](model, PIXELS))
+    pixels = PIXELS[..., :12, :12]
+    np.testing.assert_allclose(started(config)(pixels).detach(), MODELS[name][2](model, pixels).detach(), atol=1e-4)
 
 
 @pytest.mark.xdist_group("pool")
@@ -194,6 +198,7 @@ def test_the_models_own_names_load_from_a_training_checkpoint_and_pickles_run_no
         ({}, ["model.args.attention_probs_dropout_prob=0.1"], "fused attention"),
         ({}, ["model.backbone=resnet18", "model.weights=model"], "vit model of transformers'.*model.backbone=/"),
         ({}, ["model.backbone=."], "its network is unknown"),
+        ({}, ["model.backbone=model/model.safetensors"], "goes in model.weights"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(tiny, change, keys, message):

@@ -124,14 +124,14 @@ def _arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 class Model(Section):
     backbone: str = "resnet18"
-    """The network whose features are evaluated: `resnet18`, `torchvision/NAME`, `timm/NAME`, `facebook/dinov2-small`
-    or a plug-in's."""
+    """The network whose features are evaluated: `resnet18`, `torchvision/NAME`, `timm/NAME`, a name on the Hugging Face
+    hub, a model's folder, or a plug-in's."""
     args: Annotated[dict[str, Any], AfterValidator(_arguments)] = Field({})
-    """Keyword arguments for a torchvision or timm backbone, as in `model.args.patch_size=4`."""
+    """Keyword arguments for a torchvision, timm or transformers backbone, as in `model.args.patch_size=4`."""
     pretrained: bool = False
-    """Start a torchvision or timm backbone from its published weights, with their normalisation."""
+    """Start a torchvision or timm backbone from its published weights, with their preprocessing."""
     weights: Location | None = None
-    """Start from these: a safetensors file, a PyTorch state dict or checkpoint, an export or a run."""
+    """Start from these: a safetensors file, a PyTorch checkpoint, a model's folder, an export or a run."""
     weights_prefix: str | None = None
     """Where the backbone lies in that file, as in `student.backbone`. Default: found by its keys."""
     weights_checksum: str | None = None

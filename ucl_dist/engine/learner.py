@@ -65,9 +65,10 @@ class Learner(nn.Module):
                 layer.eval()
         self._from_plugins = from_plugins(config, registry)
         self.width, self.has_dropout = check_backbone(self.backbone, config.model.backbone, config.data.size)
-        smallest = config.views.spans(config.data.size)[-1].size
-        if network.any_size and check_backbone(self.backbone, config.model.backbone, smallest).width != self.width:
-            raise UserError(f"The backbone {config.model.backbone} gives smaller views features of another width.")
+        # Each size also runs on values before any dry run, since a library may cache what it computes for a size.
+        for size in sorted({span.size for span in config.views.spans(config.data.size)} - {config.data.size}):
+            if check_backbone(self.backbone, config.model.backbone, size).width != self.width:
+                raise UserError(f"The backbone {config.model.backbone} gives smaller views features of another width.")
         if config.model.trained_blocks:
             freeze_all_but_last(self.backbone, config.model.trained_blocks)
         if config.model.whitening:

@@ -201,7 +201,7 @@ def find_weights(path: Path, registry: "Registry") -> Weights:
     from ucl_dist.models.weight_files import weights_in
 
     if Run(path).exists:
-        path = Run(path).encoder(Run(path).encoder_name("last"))
+        path = Run(path).encoder(Run(path).encoder_name("accepted"))
     if path.is_dir():
         path = weights_in(path)
     if not path.is_file():

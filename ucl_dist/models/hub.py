@@ -15,11 +15,13 @@ WEIGHTS = (
 
 
 def folder_of(name: str, with_weights: bool) -> Path | None:
-    """Return None if the name is neither a folder nor of the form OWNER/MODEL. The hub's client keeps the files."""
+    """Return None for a word that is no path. The hub's client keeps the files."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser().absolute()
-    if not NAME.fullmatch(name):
+    if "/" not in name and not Path(name).is_file():
         return None
+    if Path(name).is_file() or not NAME.fullmatch(name):
+        raise UserError(f"model.backbone: there is no folder {name}. A single file of weights goes in model.weights.")
     need("huggingface_hub", extra="transformers")
     for patterns in WEIGHTS if with_weights else [[]]:
         folder = _fetched(name, [*RECORDS, *patterns])
