@@ -144,9 +144,34 @@ def test_preprocess_takes_bytes_arrays_and_pillow_images_as_it_takes_their_file(
 def test_a_start_that_cannot_give_the_saved_features_says_how_it_differs(tiny, messages):
     pytest.importorskip("timm")
     tiny.train(*SHORT, *VIT, "model.args.patch_size=7")
-    start_from("run", tiny, *DINO, "eval.crop=0.5")
+    start_from("run", tiny, *DINO, "eval.crop=0.5", "model.args.dynamic_img_pad=true")
     assert "eval.crop: 0.875 there, 0.5 now" in messages.text
-    assert "model.args.dynamic_img_pad: null there, True now" in messages.text
+    assert "model.args.dynamic_img_pad: False there, True now" in messages.text
+
+
+def test_a_vit_that_cropped_to_whole_patches_goes_on_cropping_beside_smaller_views(tiny, messages):
+    pytest.importorskip("timm")
+    with scored_features() as found:
+        tiny.train(*SHORT, *VIT, "model.args.patch_size=7", "eval.test_per_class=null")
+    np.testing.assert_allclose(start_from("run", tiny, *DINO), found[-1], rtol=0, atol=1e-5)
+    assert "other features" not in messages.text
+    paths = sorted(tiny.root.glob("test/*/*.png"))
+    script = runpy.run_path(str(export(Path("from-run"), "untrained") / "load.py"))
+    features = script["load_model"]()(torch.stack([*map(script["preprocess"], paths)])).detach()
+    np.testing.assert_allclose(features, features_of(ucl_dist.load_encoder("run"), paths), rtol=0, atol=1e-4)
+
+
+def test_a_start_keeps_its_encoders_white_for_darker_images(scans, tmp_path, messages):
+    imagecodecs = pytest.importorskip("imagecodecs")
+    Tiny(scans, tmp_path).train(*SHORT)
+    dark = write_classes(tmp_path / "dark", splits=[("train", 3), ("test", 1)])
+    for path in dark.rglob("*.png"):  # which would pass for 10 bits
+        path.write_bytes(imagecodecs.png_encode(np.asarray(Image.open(path)).astype(np.uint16) * 3))
+    expected = features_of(ucl_dist.load_encoder("run"), sorted(dark.glob("test/*/*.png")))
+    np.testing.assert_allclose(start_from("run", Tiny(dark, tmp_path)), expected, rtol=0, atol=1e-5)
+    assert "other features" not in messages.text
+    shutil.rmtree("run")
+    assert ucl_dist.load_config("from-run/config.yaml").data.least_white == 4095
 
 
 def test_a_built_in_backbone_never_stands_in_for_a_plug_ins_of_its_name(tiny, messages):
