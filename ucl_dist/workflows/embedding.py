@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from ucl_dist.config import Config
 from ucl_dist.data.sources.decode import Reading, decode
-from ucl_dist.data.sources.folders import EXTENSIONS, files_below, natural
+from ucl_dist.data.sources.every_image import every_image
 from ucl_dist.data.sources.items import contents, reading_image
-from ucl_dist.data.sources.rows import holds_rows, read_rows
 from ucl_dist.data.sources.threads import ahead
 from ucl_dist.data.views.pixels import Images, pack, upload
 from ucl_dist.engine.cpu import keep_freed_memory
@@ -32,7 +31,6 @@ from ucl_dist.workflows.stored_run import MAY_CHANGE, note_revisions, stored_con
 
 log = logging.getLogger(__name__)
 
-SORTED = 200_000  # a folder's files are put in order this many at a time
 BATCHES = 8  # that each rank takes in a round
 JOB = 8  # images that a thread decodes at a time
 BLANK = np.zeros((1, 1, 3), np.uint8)
@@ -55,8 +53,6 @@ def embed(
     """
     if out.suffix != ".npz":
         raise UserError(f"--out {out}: end the name in .npz.")
-    if not source.exists():
-        raise UserError(f"There is no {source} to embed.")
     run = Run(path)
     config = stored_config(run, None, overrides, plugins, (*MAY_CHANGE, "train.precision"))
     name = run.encoder_name(task)
@@ -73,7 +69,7 @@ def embed(
     reading = encoder.description.preprocessing.reading
     backbone = encoder.backbone
     place(backbone, ranks.device, ranks.dtype)
-    items = _items(source)
+    items = every_image(source, config.data)
     size = BATCHES * config.eval.batch * ranks.size
 
     with ExitStack() as stack:
@@ -112,17 +108,6 @@ def _write(spool: Spool, out: Path, notes: dict[str, str], source: Path, reading
     spool.write(out, notes)
     if count:
         log.warning("Left out %d unreadable images, which `skipped` lists.%s", count, why)
-
-
-def _items(source: Path) -> Iterator[str]:
-    if source.is_file() and EXTENSIONS.search(source.name):
-        yield str(source)
-    elif holds_rows(source):
-        yield from (row.item for row in read_rows(source))
-    else:
-        files = files_below(source, EXTENSIONS)
-        while some := list(islice(files, SORTED)):
-            yield from sorted(some, key=natural)
 
 
 class _Batch(NamedTuple):
