@@ -42,7 +42,7 @@ class Arrangement(Section):
     dates: Literal["day_first", "month_first"] | None = None
     """How to read a task such as `3/4/2026`."""
     missing: Literal["stop", "skip", "keep"] = "stop"
-    """For images whose label is empty or a mark such as `NA` or `-1`. `keep` takes such a mark for a class."""
+    """For images without a label or a split, or with a mark such as `NA` or `-1`, which `keep` takes for a class."""
     spellings: Literal["stop", "merge", "keep"] = "stop"
     """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart."""
     order: Literal["name", "listed"] = "name"
@@ -50,7 +50,7 @@ class Arrangement(Section):
     images: str | None = None
     """The folder at which a list's paths start, from the list's own."""
     ignore: tuple[str, ...] = ()
-    """Files and folders to leave out: names, or paths from the top, with `*` for any text."""
+    """Files and folders to leave out: names anywhere, or paths from the top if they have a slash. `*` is any text."""
 
 
 class Data(Section):
@@ -100,7 +100,8 @@ class Data(Section):
     split_seed: Seed = 0
     """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
     max_side: Annotated[int, Field(ge=8, le=4096)] = 512
-    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop."""
+    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop. It rises with a
+    `size` above 224."""
     range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits. Default: 0, and the dataset's depth."""
     bands: tuple[Annotated[int, Field(ge=0)], ...] | None = None
@@ -114,6 +115,7 @@ class Data(Section):
     # These are no keys. The registry sets the layout, a migration whether identical files all count, and a run
     # which tasks it has behind it and what white it was trained with.
     _least_white: int = PrivateAttr(0)
+    _accounts_in_full: bool = PrivateAttr(False)  # as `preview` asks
     _past: Any = PrivateAttr(None)
     _layout: Any = PrivateAttr(None)
     _keeps_copies: bool = PrivateAttr(False)

@@ -5,6 +5,7 @@ for all methods, what starting weights bring, the user's files, the sizes, and t
 these does the order of naming matter.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -135,12 +136,38 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
         stack.add_preset(layer, setting)
     for layer in typed:
         stack.set(layer.keys, layer)
+    if not records:
+        _fit_max_side(stack)
+        _keep_listed_order(stack)
     stack.notes += [f"The weights are pretrained and no objective is named, so the method is {n}." for n in adapting]
     chosen = stack.value("objective.name")
     if objectives and chosen != of_presets and "objective.name" in stack.sources:
         source = stack.sources["objective.name"].name
         stack.notes.append(f"objective.name={chosen}, from {source}, takes the place of {objectives[0]}'s objective.")
     return stack
+
+
+def side_for(size: float) -> int:
+    """Return the least `data.max_side` at which the central 87.5% of a picture of 2:1 is not enlarged to `size`."""
+    return math.ceil(size * 16 / 7)
+
+
+def _fit_max_side(stack: Stack) -> None:
+    """Raise `data.max_side` to what `data.size` needs, unless the two were chosen together."""
+    size, side = stack.sources.get("data.size"), stack.sources.get("data.max_side")
+    pixels, limit = _number(stack.value("data.size")), _number(stack.value("data.max_side"))
+    if size is None or not (0 < pixels <= 1024 and limit < side_for(pixels)):
+        return
+    if side is None or (size.is_users and not side.is_users):
+        stack.set({"data.max_side": side_for(pixels)}, Layer("data.size", "implied", {}))
+    elif side.is_users and limit < pixels:
+        stack.notes.append("data.max_side is below data.size, so large images are shrunk and then enlarged again.")
+
+
+def _keep_listed_order(stack: Stack) -> None:
+    is_unshuffled = str(stack.value("stream.shuffle")).lower() in ("false", "no", "off", "0", "f", "n")
+    if is_unshuffled and stack.value("data.dataset") == "folder" and "data.read.order" not in stack.sources:
+        stack.set({"data.read.order": "listed"}, Layer("stream.shuffle", "implied", {}))
 
 
 def _fixed_by(benchmarks: Sequence[str]) -> list[Layer]:
