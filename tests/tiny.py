@@ -98,7 +98,7 @@ class Stepper:
 
 def rescore(path, *options, anew=True, **named):
     """Measured anew, so that a comparison with the run's own scores can fail."""
-    for file in Run(Path(path)).store.glob("*.json") if anew else ():
+    for file in Run(Path(path)).store.glob("*.json") if anew and not int(os.environ.get("RANK", 0)) else ():
         file.unlink(missing_ok=True)
     return rescoring.rescore(Run(Path(path)), rescoring.Request(*options, **named))
 

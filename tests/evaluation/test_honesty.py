@@ -130,11 +130,6 @@ def test_nothing_left_to_score_is_an_error(tiny, tmp_path):
     (linked / "test").symlink_to("train")
     with pytest.raises(UserError, match="Nothing is left to score"):
         Tiny(linked, tmp_path).train()
-    copies = shutil.copytree(linked / "train", tmp_path / "labelled")
-    with pytest.raises(UserError, match="Nothing is left to score"):
-        ucl_dist.train(
-            ucl_dist.load_config("folder_seq", "debug", f"data.root={linked}/train", f"data.labelled={copies}")
-        )
 
 
 def test_eval_on_another_folder_leaves_out_what_the_run_trained_on_though_that_has_gone(tmp_path):

@@ -43,7 +43,7 @@ def test_another_scoring_rescores_the_saved_encoders_and_both_are_kept(tiny, met
         assert tiny.train(*method, *other, name=None) == run
         assert run.results()["evaluations"] == expected["evaluations"]
         assert [group.scores[0]["k"] for group in compare([run])] == [1, 3]
-        with patch("ucl_dist.workflows.scoring.score", side_effect=AssertionError):
+        with patch("ucl_dist.evaluation.scorer.Scorer.score", side_effect=AssertionError):
             assert tiny.train(*method, name=None).results() == first
 
 

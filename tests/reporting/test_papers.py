@@ -14,6 +14,7 @@ from scipy.stats import ttest_rel
 from tests.reporting.test_reports import report, rows
 from tests.tiny import Tiny
 from ucl_dist.cli import main
+from ucl_dist.experiments.identity import Identity
 from ucl_dist.reporting import ranking
 from ucl_dist.reporting.contents import rounded_count
 from ucl_dist.reporting.groups import Group
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.xdist_group("papers")
 
 def row(values, seeds=None, joint=False):
     scores = [{"accuracy": value, "forgetting": value} for value in values]
-    return Group({"joint": joint}, "", seeds=list(seeds or range(len(values))), scores=scores)
+    return Group(Identity(joint=joint), "", seeds=list(seeds or range(len(values))), scores=scores)
 
 
 @given(st.integers(0, 10**6), st.integers(2, 6))
@@ -55,7 +56,7 @@ def test_methods_and_benchmarks_have_their_published_names():
     }
     groups = [
         Group(
-            {"memory.policy": "none" if "mine" in method else "fifo"},
+            Identity({"memory.policy": "none" if "mine" in method else "fifo"}),
             "",
             benchmark=benchmark,
             method=method,

@@ -15,7 +15,7 @@ from PIL import Image
 from tests.images import write_classes
 from tests.tiny import Tiny, losses
 from ucl_dist.cli import main
-from ucl_dist.experiments.identity import experiment, scoring_keys
+from ucl_dist.experiments.identity import Identity, experiment, scoring_keys
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.reporting.contents import Options
 from ucl_dist.reporting.groups import Group
@@ -138,7 +138,13 @@ def test_transfer_scores_are_tabulated_over_seeds(tiny, capsys):
 def test_names_stay_text_in_every_format():
     names = {"benchmark": "=cmd()|x", "method": r"\input{a} & 50% <b>"}
     groups = [
-        Group({"model.pretrained": False}, "", **names, benchmark_title=names["benchmark"], title=names["method"])
+        Group(
+            Identity({"model.pretrained": False, "memory.policy": "none"}),
+            "",
+            **names,
+            benchmark_title=names["benchmark"],
+            title=names["method"],
+        )
     ]
     assert "\n'=cmd()|x," in FORMATS["csv"](groups, Options())
     assert r"\textbackslash{}input\{a\} \& 50\% \textless{}b" in FORMATS["latex"](groups, Options())
@@ -149,7 +155,9 @@ def test_names_stay_text_in_every_format():
 def published(presets, keys=(), stream=50_000, test=10_000, protocol="within_task", class_list=False):
     config = load_config(presets, keys)
     identity = {**experiment(config), **scoring_keys(config), "train.precision": "bf16", "data fingerprint": "x"}
-    return published_for(identity, {"class_list": class_list, "images": {"stream": [stream], "test": test}}, protocol)
+    return published_for(
+        Identity(identity), {"class_list": class_list, "images": {"stream": [stream], "test": test}}, protocol
+    )
 
 
 def test_a_published_figure_stands_only_beside_the_papers_full_settings():

@@ -15,7 +15,7 @@ from tests.reporting.test_reports import report, rows
 from tests.tiny import Tiny, rescore
 from ucl_dist.cli import main
 from ucl_dist.evaluation.metrics import forgetting, forgetting_since_learned
-from ucl_dist.experiments import identity
+from ucl_dist.experiments import identity, migrations
 from ucl_dist.experiments.loading import load_config
 from ucl_dist.experiments.runs import find_runs
 from ucl_dist.reporting import comparison, contents, ranking
@@ -103,7 +103,7 @@ def test_adapt_is_named_with_the_strategy_that_replaces_its_replay():
     plain, other = (identity.experiment(load_config(["quickstart", "adapt", *more], [])) for more in ([], ["cla_e"]))
     assert (plain["method"], other["method"]) == ("adapt", "adapt+cla_e")
     as_recorded = {**other, "method": "adapt", "objective.name": "simclr"}  # by release 0.5
-    assert identity.method_name(as_recorded) == "adapt+cla_e"
+    assert migrations._whole_name(identity.Identity(as_recorded)) == "adapt+cla_e"
 
 
 def test_chaudhrys_forgetting_looks_from_a_tasks_training_to_the_last_row_but_one():
@@ -120,7 +120,7 @@ def test_an_equal_budget_run_has_that_forgetting_whichever_release_stored_it(tin
     assert knn["forgetting"] == pytest.approx((max(a[0][0], a[1][0]) - a[2][0] + a[1][1] - a[2][1]) / 2)
     del knn["forgetting_as_in"]
     knn.update(matrix=[[50, 90, 10], [60, 40, 20], [55, 47, 30]], forgetting=24)
-    (run.path / "results.json").write_text(json.dumps(results))
+    (run.path / "results.json").write_text(json.dumps({**results, "format": 3}))
     assert rows(capsys, run.path)[0]["forgetting"] == "-1.0"
     assert "forgetting is as in Chaudhry et al." in report(capsys, run.path, "--format", "latex")
     assert "forgetting is as in Cheng et al." in report(capsys, tiny.train(name="other").path)

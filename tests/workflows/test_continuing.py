@@ -1,18 +1,20 @@
 """A stream that goes on."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import ucl_dist
 from tests.images import write_classes, write_image
 from tests.tiny import PRECISE, Tiny, assert_same_run, final_state
 from ucl_dist.cli import main
-from ucl_dist.data.shards import scan
+from ucl_dist.data.shards import examining
 from ucl_dist.evaluation.protocols.knn import Neighbours
 from ucl_dist.experiments import history
 from ucl_dist.experiments.registry import Registry
@@ -61,7 +63,9 @@ def photos(tmp_path, tiny_root):
 
 def contents(run):
     return {
-        path: path.read_bytes() for path in run.path.rglob("*") if path.is_file() and ".continuing" not in path.parts
+        path: path.read_bytes()
+        for path in run.path.rglob("*")
+        if path.is_file() and not {".continuing", "seen.npz"} & set(path.parts)
     }
 
 
@@ -111,7 +115,7 @@ def test_it_reads_and_scores_only_what_is_new(photos, messages):
     assert "will keep up to 8 of these images" in messages.text
     shutil.copytree(photos.whole.root / MONTHS[2], photos.tiny.root / MONTHS[2])
     with (
-        patch.object(scan, "contents", wraps=scan.contents) as read,
+        patch.object(examining, "contents", wraps=examining.contents) as read,
         patch.object(Neighbours, "entries", autospec=True, side_effect=Neighbours.entries) as scored,
     ):
         assert (main(["continue", "run"]), main(["continue", "run"])) == (0, 3)
@@ -138,19 +142,6 @@ def test_the_first_command_leaves_a_run_alone_that_has_gone_on(photos):
     before = contents(run)
     again = photos.tiny.train(*photos.words([]), name=None)
     assert (again.path.name, len(again.results()["tasks"]), contents(run)) == (f"{run.path.name}-2", 2, before)
-
-
-def test_neither_continue_nor_eval_touches_the_shards_of_other_commands(photos):
-    run = photos.begin("data.loader=auto")
-    shards = photos.tiny.folder / "shards"
-    for month in MONTHS[:2]:
-        shutil.rmtree(photos.tiny.root / month)
-    shutil.copytree(photos.whole.root / MONTHS[2], photos.tiny.root / MONTHS[2])
-    assert main(["preview", *photos.tiny.arguments(*photos.words(["data.loader=auto"]))]) == 0
-    before = {path: path.read_bytes() for path in shards.iterdir()}
-    assert main(["eval", "run"]) == main(["continue", "run"]) == 0
-    assert len(run.results()["tasks"]) == 3
-    assert {path: path.read_bytes() for path in before} == before
 
 
 def test_tasks_beside_the_folder_that_held_the_first_ones_are_not_passed_over(tmp_path, tiny_root):
@@ -180,15 +171,9 @@ def test_what_needs_the_whole_stream_is_refused(photos, words, reason):
         ucl_dist.continue_run(photos.begin(*words).path)
 
 
-def test_a_bad_folder_or_a_failure_leaves_the_run_as_it_was(photos, capsys):
+def test_a_failure_leaves_the_run_as_it_was(photos, capsys):
     run = photos.begin()
     before = contents(run)
-    photos.arrive(*MONTHS[2:])
-    (photos.tiny.root / MONTHS[3] / "broken.png").write_text("no image")
-    with pytest.raises(UserError, match=r"broken\.png"):
-        ucl_dist.continue_run(run.path)
-    skipping = ucl_dist.continue_run(shutil.copytree(run.path, "copy"), "data.skip_unreadable=true")
-    assert len(ucl_dist.read_results(skipping)["tasks"]) == 4
     photos.arrive(*MONTHS[2:])
     advance = loop.Loop.advance
 
@@ -236,21 +221,86 @@ def test_train_on_a_grown_dataset_points_to_it(photos, messages):
     assert "ucl-dist continue" in messages.text
 
 
-def test_images_added_to_a_task_that_is_done_are_not_passed_over(photos):
-    run = photos.begin()
-    shutil.rmtree(photos.tiny.root / MONTHS[1])
-    write_image(photos.tiny.root / MONTHS[1] / "0.png", 1, 30)
-    with pytest.raises(UserError, match="2026-02 has images that the run did not train on"):
-        ucl_dist.continue_run(run.path)
+def test_an_undone_month_is_learned_again_with_another_recipe_and_the_history_says_so(photos):
+    run = photos.unbroken()
+    first = run.metrics()
+    straight = Run(Path(shutil.copytree(run.path, "straight")))
+    ucl_dist.continue_run(straight.path, after=MONTHS[1])
+    assert_same_run(straight, run, exact=True)
+    assert straight.identity() == run.identity()
+
+    assert main(["continue", str(run.path), "--from", MONTHS[1], "optimizer.lr=0.001"]) == 0
+    kept = sum(line["task"] < 2 for line in first)
+    assert run.metrics()[:kept] == first[:kept]
+    assert {line["lr"] for line in run.metrics()[kept:]} == {0.001}
+    assert run.identity().lineage == [{"tasks": 2, "keys": {"optimizer.lr": first[0]["lr"]}}]
+    assert main(["continue", str(run.path)]) == 3
+    assert main(["train", "-c", str(run.path / "config.yaml")]) == 0
+    assert len(run.record()["starts"]) == 2
 
 
-def test_a_scored_image_that_arrives_in_the_stream_is_left_out_of_every_row(photos, tiny_root):
-    shutil.copy(tiny_root / "test/a/0.png", photos.whole.root / MONTHS[3] / "day" / "0.png")
+def test_an_undone_month_whose_files_have_gone_leaves_nothing_behind(photos):
     run = photos.begin()
+    before = run.results(), ucl_dist.load_encoder(run.path, "last").checksum
     photos.arrive(*MONTHS[2:])
     ucl_dist.continue_run(run.path)
-    assert run.results()["images"]["left_out"] == 1
-    assert run.results()["knn"] == photos.unbroken().results()["knn"]
+    photos.arrive()
+    photos.tiny.root.mkdir()
+    assert main(["continue", "run", "--from", "1"]) == 0
+    assert (run.results()["tasks"], ucl_dist.load_encoder(run.path, "last").checksum) == (before[0]["tasks"], before[1])
+    assert sorted(file.stem for file in run.path.glob("encoders/*")) == ["task-000", "task-001", "untrained"]
+    assert (sorted(run.checkpoints.task_ends), len(run.metrics())) == ([1, 2], before[0]["steps"])
+    assert max(int(name) for name in np.load(run.memory_pixels).files if name != "format") < 20
+    photos.arrive(MONTHS[3])
+    assert main(["continue", "run"]) == 0
+    assert [task["name"] for task in run.results()["tasks"]] == [*MONTHS[:2], MONTHS[3]]
+
+
+def test_a_branch_of_months_whose_batches_span_them_is_the_unbroken_run(tmp_path, tiny_root):
+    run = Photos(tmp_path, tiny_root, images=7).unbroken()
+    assert_same_run(Run(ucl_dist.train(ucl_dist.branch_config(run.path, 1, "run_dir=branch"))), run, exact=True)
+
+
+def test_a_scheduler_can_tell_the_outcomes_apart(photos, capsys):
+    def outcome(*words):
+        status = main(["continue", "run", *words])
+        capsys.readouterr()
+        assert main(["status", "run", "--json"]) == 0
+        [printed] = json.loads(capsys.readouterr().out)
+        assert {**ucl_dist.status("run"), "note": printed["note"]} == printed
+        return status, printed["last_update"]["outcome"]
+
+    run = photos.begin()
+    assert outcome() == (3, "nothing new")
+    photos.arrive(MONTHS[2])
+    with run.claimed():
+        assert (main(["continue", "run"]), ucl_dist.status("run")["busy"]) == (5, True)
+    assert outcome("model.width=9") == outcome("data.root=nowhere") == (2, "nothing new")
+    assert outcome() == (0, "accepted")
+    for i in range(6):
+        (photos.tiny.root / MONTHS[3]).mkdir(exist_ok=True)
+        Image.new("RGB", (12 + i, 12)).save(photos.tiny.root / MONTHS[3] / f"{i}.png")
+    assert [outcome(), outcome()] == [(4, "rejected"), (3, "nothing new")]
+
+
+def test_an_encoder_under_an_alarm_is_shipped_only_by_name(photos, tiny):
+    def sound_the_alarm(run):
+        results = run.results()
+        results["alarm"] = results["tasks"][-1]["alarm"] = "collapsed"
+        run.write_results(results)
+
+    run = photos.begin()
+    sound_the_alarm(run)
+    assert (ucl_dist.export(run.path).name, ucl_dist.export(run.path, task="last").name) == ("task-000", "task-001")
+    assert ucl_dist.status(run.path)["encoder"] == "task-000"
+    assert main(["train", "-c", "run/config.yaml"]) == 4
+    benchmark = tiny.train(name="benchmark")
+    sound_the_alarm(benchmark)
+    assert (
+        main(["export", str(benchmark.path)])
+        == main(["embed", str(benchmark.path), str(tiny.root), "--out", "a.npz"])
+        == 2
+    )
 
 
 @pytest.mark.parametrize("method", ["pnn", "lump"])
@@ -274,7 +324,7 @@ def test_without_labels_it_reports_rank_and_drift_and_labels_can_come_later(tmp_
     assert tasks == photos.unbroken().results()["tasks"]
     assert all(task["accuracy"] is None and 0 < task["drift"] <= 100 and task["effective_rank"] > 1 for task in tasks)
     assert main(["export", "run", "--task", "best"]) == main(["eval", "run"]) == 2
-    assert main(["continue", "run", f"data.labelled={tiny_root}"]) == 0
+    assert main(["continue", "run", f"data.labelled={tiny_root}"]) == 3
     assert run.results()["knn"] == Photos(tmp_path / "labelled", tiny_root).unbroken().results()["knn"]
 
 

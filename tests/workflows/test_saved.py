@@ -44,7 +44,7 @@ def test_with_a_runs_own_settings_eval_gives_its_own_numbers(tiny, method):
 
 @pytest.mark.xdist_group("pool")
 def test_eval_is_the_same_on_three_processes(tiny, pool):
-    arguments = tiny.train("train.precision=fp64").path, "last", None, ["eval.k=1", *CPU], (), True, True
+    arguments = tiny.train("train.precision=fp64").path, "last", None, ["eval.k=1", *CPU], (), ["linear", "kmeans"]
     assert pool(3).run(rescore, *arguments) == [rescore(*arguments)] * 3
 
 
@@ -114,7 +114,7 @@ def test_an_export_gives_the_same_features_without_ucl_dist(tiny, keys):
     if "timm" in keys[0]:
         pytest.importorskip("timm")
     run = tiny.train("folder_split", "stream.epochs=1", "stream.per_task=4", "optimizer.lr=1e-6", "data.size=40", *keys)
-    out = export(run.path, embeddings=True, overrides=CPU)
+    out = export(run.path, "last", embeddings=True, overrides=CPU)
     assert "ucl_dist" not in (out / "load.py").read_text()
     snippet, stored = runpy.run_path(str(out / "load.py")), np.load(out / "embeddings.npz")
     assert [Path(path).parent.name for path in stored["test_paths"]] == stored["classes"][
@@ -181,7 +181,7 @@ def test_a_moving_average_is_what_is_scored_and_saved_with_statistics_of_its_own
     run = tiny.train("folder_split", *words, "stream.epochs=1")
     prefix = "learner/objective." + ("teacher.0." if "dino" in words else "slow_backbone.")
     state = final_state(run)
-    for name, saved in ucl_dist.load_encoder(run.path).backbone.state_dict().items():
+    for name, saved in ucl_dist.load_encoder(run.path, "last").backbone.state_dict().items():
         if "num_batches" not in name:
             np.testing.assert_array_equal(saved, state[prefix + name])
     for name in "conv1.weight", "bn1.running_var":

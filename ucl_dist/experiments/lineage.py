@@ -10,7 +10,7 @@ FIXED = (
     *("stream.short", "model.backbone", "model.args", "model.pretrained", "model.weights"),
     *("model.stem", "model.width", "model.blocks", "model.zero_residual", "model.norm", "model.activation"),
 )
-MAY_GROW = ("data.tasks", "data.labelled")
+MAY_GROW = ("data.tasks", "data.labelled", "data.folders")
 
 
 def fixed_changes(parent: Identity, branch: Identity) -> dict[str, tuple[object, object]]:

@@ -124,7 +124,7 @@ def _record_in_format_2(stored: Stored, config: Tree) -> Stored:
         code[f"{CODE}{kind} {name}"] = TEXT + " ".join(texts) if built_in is None else "revision 1"
         reads.update(ANYTHING if built_in is None else built_in)
 
-    old.update((key, DEFAULTS[key]) for key in unused_keys(old, reads, joint) if key in old)
+    old.update((key, DEFAULTS[key]) for key in unused_keys({**DEFAULTS, **old}, reads, joint) if key in old)
     old = {key: list(value) if isinstance(value, tuple) else value for key, value in old.items()}
     data = config.get("data", {})
     keys, scoring = ids.split_keys(old, reads, labelled=data.get("labelled") is not None)

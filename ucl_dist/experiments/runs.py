@@ -15,7 +15,7 @@ import yaml
 
 from ucl_dist.config import Config
 from ucl_dist.config.data import Data
-from ucl_dist.config.layering import Stack
+from ucl_dist.config.layering import Stack, side_for
 from ucl_dist.config.presets import Layer
 from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree, flatten, parse_override, parse_tree
@@ -214,8 +214,8 @@ class Run:
             return encoder_of(len(tasks) - 1)
         sound = [encoder_of(number) for number, task in enumerate(tasks) if not task["alarm"]]
         alarm = f"The last encoder of {self.path} is under an alarm: {last['alarm']}."
-        if not sound and results["baseline"] != "pretrained":
-            raise UserError(f"{alarm} So are all before it. To take it anyway, name it: --task last.")
+        if results["labelled"] or not (sound or results["baseline"] == "pretrained"):  # in a benchmark, none stands in
+            raise UserError(f"{alarm} To take it anyway, name it: --task last.")
         name = sound[-1] if sound else START
         log.warning(
             "%s So this is %s. To take the last, name it: --task last.", alarm, name.replace(START, "its start")
@@ -271,6 +271,11 @@ class Run:
         for section in OPEN_SECTIONS:
             stack.clear(section)
         stack.set({**recorded, **(own or {})}, COMMAND)
+        typed = {key: value for override in overrides for key, value in flatten(parse_override(override)).items()}
+        if str(typed.get("data.size")).isdecimal():  # an image is never shrunk below what the size needs
+            stack.set(
+                {"data.max_side": max(int(stack.value("data.max_side")), side_for(int(typed["data.size"])))}, COMMAND
+            )
         for override in map(parse_override, overrides):
             for key in flatten(override):
                 if not key.startswith(may_change):

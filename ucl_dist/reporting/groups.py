@@ -29,8 +29,8 @@ class Group:
 
     identity: Identity  # with the scoring, and without the seed
     dataset: str  # its folder's name
-    launch: Launch
-    first_scoring: Keys  # that its first run was launched with
+    launch: Launch = field(default_factory=lambda: Launch(size=None, changes=[]))
+    first_scoring: Keys = field(default_factory=dict)  # that its first run was launched with
     seeds: list[int] = field(default_factory=list)  # the finished ones first
     runs: list[Run] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)  # for each finished seed

@@ -48,6 +48,10 @@ def _name_rows(rows: list[Group]) -> None:
     size = sizes.pop() if len(sizes) == 1 else None
     anyones = {key for row, own in zip(rows, departures, strict=True) for key in own if not _was_tuned(row, key)}
     differing = {key for key in _differing(rows) if key in anyones or key in SIZE or len(sizes) > 1}
+    for same in _families(rows, lambda row: row.identity.method):  # presets' order or release may set these apart
+        differing |= {
+            key for key in _differing(same) if " " not in key and not any(_was_tuned(row, key) for row in same)
+        }
     shared = sorted(key for key in set.intersection(*departures) if key.startswith(SETTING))
     rewritten = _with_several_sources(rows)
     keys = {}

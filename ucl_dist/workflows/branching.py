@@ -43,7 +43,6 @@ def take_over(trainer: Trainer, state: State, then: Identity, now: Identity, sta
     )
     has_moments = then["optimizer.name"] == now["optimizer.name"] and now["optimizer.momentum"] > 0
     weights = {name for name, _ in learner.named_parameters() if has_moments and name.startswith(kept)}
-    weights -= {f"backbone.{name}" for name, weight in learner.backbone.named_parameters() if not weight.requires_grad}
     trainer.optimiser.load_state_dict(
         {k: v for k, v in _under("momentum/", state).items() if k.partition(":")[0] in weights}
     )

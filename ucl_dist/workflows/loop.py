@@ -137,7 +137,8 @@ class Loop:
         started = self._start_tasks_again()
         fresh = take_over(self.trainer, tensors, then, self._assembly.identity, started)
         self.trainer.idle = [name for name in self.config.strategies if name in (*position.idle, *fresh)]
-        self._drop_what_is_gone(self.samples.train[fork.tasks - 1][-1])  # a batch may have reached into an undone task
+        # The last batch may have reached into a task that is now undone.
+        self._drop_what_is_gone(self.samples.train[fork.tasks - 1][-1] if self._assembly.goes_on else np.inf)
 
     def _start_tasks_again(self) -> int:
         """Let the methods add the modules that they had, and return the number of tasks that had started."""
@@ -152,9 +153,11 @@ class Loop:
         memory = self.trainer.memory
         prepared = self._assembly.prepared
         is_there = (memory.ids <= last_id) & prepared.at_hand(memory.ids) if prepared.past else True
-        if not np.all(is_there) and not memory.fresh:
+        if not np.all(is_there):
             log.info("The memory loses %d images whose pixels are no longer kept.", np.count_nonzero(~is_there))
+            arriving = np.count_nonzero(np.asarray(is_there)[len(memory) - memory.fresh :])
             memory.keep(np.flatnonzero(is_there))
+            memory.fresh = int(arriving)  # an update may have stopped within a batch
 
     def train(self) -> bool:
         """Go on to the stream's end, which returns True, or to `train.stop_after`."""

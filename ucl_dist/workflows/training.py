@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -22,7 +22,7 @@ from ucl_dist.experiments import lineage
 from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.experiments.lookup import Found, check_data, check_keys, find
 from ucl_dist.experiments.record import FORMAT, Record, Start, with_subsets
-from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.runs import BusyError, Run
 from ucl_dist.experiments.unsifted import unsifted_run
 from ucl_dist.reporting.summary import show_results
 from ucl_dist.runtime.signals import Signals
@@ -79,13 +79,20 @@ def train(
                 check_data(config, assembly.prepared.manifest)
             return not is_done(run, assembly)
 
+        def settle_if_idle() -> None:
+            if os.access(run.path, os.W_OK) and not assembly.prepared.manifest.has_labelled_stream:
+                with suppress(BusyError), run.claimed():
+                    settle(assembly.prepared, run.path)
+
         if ranks.on_main(claim):
             work = Work.of(assembly, run)
             if ranks.on_main(lambda: run.finished):
                 work.score_anew()
             elif not work.train(signals, own_process):
                 return run
-        ranks.on_main(lambda: settle(assembly.prepared, run.path))
+            ranks.on_main(lambda: settle(assembly.prepared, run.path))
+        else:
+            ranks.on_main(settle_if_idle)
     if ranks.is_main:
         show(run)
     return run
@@ -160,6 +167,7 @@ class Work:
                 else:
                     log.info("Saved at step %d. To go on, repeat without train.stop_after.", loop.position.steps)
                     trainer.ranks.on_main(page_so_far)
+        assembly.ranks.all_max([0])  # so that all ranks have closed the shards, which may now be removed
         return ended
 
     def score_anew(self) -> None:
@@ -197,7 +205,8 @@ class Work:
         if self._keeps_pixels and not self.run.memory_pixels.exists() and not self.assembly.prepared.past:
             stored = self.run.checkpoints.newest()
             if stored:
-                self._keep_pixels(stored[0]["memory/ids"].numpy())
+                ids = stored[0]["memory/ids"].numpy()
+                self._keep_pixels(ids[self.assembly.prepared.at_hand(ids)])
 
     def _record(self, start: Start | None) -> None:
         self.assembly.prepared.manifest.save(self.run.data)
