@@ -8,11 +8,11 @@ from ucl_dist.config.presets import PRESETS, kind
 from ucl_dist.experiments.registry import Registry
 
 ONLINE = ("mcc", "mcc_loo", "mcc_cla", "emp_ssl", "minred", "scale", "cmp", "cla_e", "cla_r", "climb")
-ELSEWHERE = (*ONLINE, "simclr_osiris", "whiten")  # the last takes no steps, and has its own tests
+ELSEWHERE = (*ONLINE, "cmp_byol", "simclr_osiris", "whiten")  # the last takes no steps, and has its own tests
 METHODS = [
     *(("folder_seq", name, *["memory.capacity=8"] * (name != "cmp")) for name in ONLINE),
     *(("folder_split", name) for name in PRESETS if kind(name) == "methods" and name not in ELSEWHERE),
-    ("folder_seq", "byol", "cmp"),
+    ("folder_seq", "cmp_byol"),
     ("folder_seq", "osiris_r"),
     ("folder_split", "dino", "lump", "agem", "views.groups.local.size=8", "objective.frozen_steps=2"),
     ("folder_split", "lump", "atd", "cassle"),

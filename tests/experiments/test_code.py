@@ -64,7 +64,7 @@ def edit():
         ("objectives/multi_crop.py", ("mcc_loo",), ("simclr",)),
         ("strategies/der.py", WITH_CHILD, ("simclr", "replay", "plugins=[child.py]")),
         ("strategies/distillation.py", ("simclr", "cassle", "stream.mode=offline"), ("simclr",)),
-        ("engine/centroids.py", ("simclr", "climb"), ("simclr", "cla_e")),
+        ("strategies/centroids.py", ("simclr", "climb"), ("simclr", "cla_e")),
         ("policies/similarity.py", (), ("finetune",)),
         ("models/resnet.py", (), ("model.backbone=torchvision/resnet50",)),
     ],

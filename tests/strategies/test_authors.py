@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import ucl_dist
-from ucl_dist.engine.centroids import Clusters
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.memory import Memory
 from ucl_dist.experiments.registry import Registry
+from ucl_dist.strategies.centroids import Clusters
 
 IMAGES, STORED, DIM = 6, 4, 8
 
@@ -68,6 +68,7 @@ def ours(*words):
         **{"learner": learner, "task": 1, "memory": memory, "features": features, "arrivals": np.arange(IMAGES)},
         recalled=SimpleNamespace(ids=np.arange(STORED), slots=np.arange(STORED)),
         crops={"main": Crops(np.arange(IMAGES), config.views)},
+        notes={},
         embeddings=learner.objective.projector(main),
         encode=lambda _, names, **__: {name: TEACHER(features[name]).detach() for name in names},
     )

@@ -8,11 +8,9 @@ import pytest
 
 import ucl_dist
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.objectives.objective import Objective
 from ucl_dist.runtime.errors import UserError
 
 OBJECTIVES, STRATEGIES = Registry().objectives, Registry().strategies
-PRESETS = {"cmp_byol": ["byol", "cmp"]}  # of those that have none of their own name
 MULTI_CROP = ("mcc", "mcc_loo", "emp_ssl", "cmp", "cmp_byol", "dino")
 REFUSED = {
     ("supervised", "lump"): "no one label",
@@ -30,7 +28,7 @@ REFUSED = {
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_an_objective_and_a_strategy_train_across_tasks_or_are_refused(tiny, objective, strategy):
-    words = ["folder_split", *PRESETS.get(objective, [objective]), "finetune", strategy]
+    words = ["folder_split", objective, "finetune", strategy]
     words += ["stream.epochs=1", "data.tasks=2", "stream.per_task=9"]
     if reason := REFUSED.get((objective, strategy)):
         with pytest.raises(UserError, match=reason):
@@ -64,7 +62,7 @@ def test_debug_is_long_enough_for_a_strategy_to_change_the_losses(strategy, with
 def test_any_memory_policy_goes_with_any_objective(tiny, objective, policy):
     with tiny.trainer(
         "folder_split",
-        *PRESETS.get(objective, [objective]),
+        objective,
         "replay",
         f"memory.policy={policy}",
         "memory.capacity=6",
@@ -135,5 +133,5 @@ def test_no_file_outside_a_method_names_it():
         named = {name for name in strings & parts.keys() if inspect.getfile(parts[name]) != str(path)}
         # These are also the loss scale, a paper with its benchmarks, and the purpose of replayed images' views.
         homonyms = {"scale", "cassle", *(["replay"] if path.parent.name == "strategies" else [])}
-        weighed = {*Objective.weights, "simsiam", "byol"} if path.parent.name == "objectives" else set()
+        weighed = {"adapt", "alignment", "atd", "si", "simsiam", "byol"} if path.parent.name == "objectives" else set()
         assert named <= homonyms | weighed, path

@@ -81,9 +81,8 @@ class Teacher:
         if _outline(backbone) != _outline(self.backbone):
             new = frozen_copy(backbone)
             shapes = {key: tensor.shape for key, tensor in new.state_dict().items()}
-            kept = {
-                key: tensor for key, tensor in self.backbone.state_dict().items() if shapes.get(key) == tensor.shape
-            }
+            old = self.backbone.state_dict()
+            kept = {key: tensor for key, tensor in old.items() if shapes.get(key) == tensor.shape}
             new.load_state_dict(kept, strict=False)
             self._holder.add_module(name, new)
 

@@ -185,19 +185,18 @@ def _validated(tree: Tree, registry: "Registry") -> Config:
         for name, options in _section(tree, "strategies").items()
         if options is not None
     }
+    scaled = registry.objectives[chosen["name"]]
     for name, options in strategies.items():
         default = registry.strategies[name].default_weight
         if default and getattr(options, default.option, 0) is None:
-            weight = registry.objectives[chosen["name"]].weight_of(
-                default.term, default.usual, default.power, objective
-            )
+            weight = scaled.weight_of(default.term, default.usual, default.power, objective)
             strategies[name] = options.model_copy(update={default.option: float(weight)})
     in_order = {name: strategies[name] for name in registry.strategies if name in strategies}
     config = validated(Config, {**tree, "objective": objective, "strategies": in_order})
     registry.check(config)
     policy = registry.policy(config)
-    options = policy.options.model_dump(mode="json", exclude_defaults=True) if policy else {}
-    memory = config.memory.model_copy(update={"options": options})
+    chosen_keys = policy.options.model_dump(mode="json", exclude_defaults=True) if policy else {}
+    memory = config.memory.model_copy(update={"options": chosen_keys})
     return config.model_copy(update={"data": registry.with_layout(config.data), "memory": memory})
 
 

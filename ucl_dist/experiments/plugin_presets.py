@@ -11,8 +11,6 @@ from ucl_dist.runtime.errors import UserError, unknown
 if TYPE_CHECKING:
     from ucl_dist.experiments.registry import Registry
 
-TAKEN_BY = {"cmp_byol": ("byol", "cmp")}  # the presets of the shipped methods that have none of their own name
-
 
 def presets_of(name: str, registry: "Registry", within: tuple[str, ...] = ()) -> Iterator[str | Layer]:
     """Yield the shipped presets and the layers that a name stands for."""
@@ -40,6 +38,6 @@ def _of_method(title: str, name: str, registry: "Registry") -> Iterator[str | La
     """A subclass of a shipped method takes that method's preset, and then its place."""
     parent = registry.shipped_parent(title, name)
     if parent:
-        yield from TAKEN_BY.get(parent, [parent])
+        yield parent
     own: Tree = {"objective": {"name": name}} if title == "OBJECTIVES" else {"strategies": {name: {}}}
     yield Layer(name, "plugin", own, parent)

@@ -113,9 +113,15 @@ class Registry:
         if _entry(name) not in table:
             error = unknown(TABLES[title][1], name, [known for known in table if "/" not in known])
             families = " or ".join(
-                f"{known}{name}" for known in table if "/" in known and not table[known].names_weights
+                f"{known}{name}"
+                for known in table
+                if "/" in known and not table[known].names_weights and known != "transformers/"
             )
-            raise UserError(f"{error} Others are named as in {families}.") if families else error
+            raise (
+                UserError(f"{error} Others are named as in {families}, or by a hub name or a folder.")
+                if families
+                else error
+            )
         return table[_entry(name)]
 
     def backbone(self, spec: Model) -> Backbone:
