@@ -286,6 +286,10 @@ LABELLED = parquet([{"image": cell(100 + n), "label": "ab"[n % 2]} for n in rang
         (tree("Dez 2025", "Mai 2026"), "dates or tasks"),
         ({f"{name}.{n}.png": png(100 + 3 * len(name) + n) for name in ("ox", "cat") for n in range(3)}, "file_prefix"),
         (tree("labelled/train/a", "labelled/train/b", "labelled/test/a", "months/2026-01"), "some images have a split"),
+        (
+            {**tree("2026-01", "2026-02"), "2026-01/0.json": b'{"task": "x"}', "2026-02/0.json": b'{"task": "x"}'},
+            "different tasks",
+        ),
         (tree("images", "masks"), "masks or copies"),
         ({**tree("a", "b"), "a/0_mask.png": png(130)}, "belong to another image"),
         ({**tree("a", "b"), "IMG_1.png": png(130)}, "IMG_1.png lies in none"),
@@ -345,6 +349,17 @@ def test_classes_may_look_a_little_like_something_else(names):
 def test_a_table_may_label_a_flat_split_with_the_names_of_class_folders():
     root = write({**tree("train/a", "train/b", "val/images"), "val/boxes.txt": b"0.png\tb\t3\n1.png\ta\t4\n"})
     assert stream_of(root)[2:] == [("test", [("a", 105)]), ("test", [("b", 104)])]
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_link_in_a_tar_is_the_file_that_it_leads_to(mode):
+    root = write(tree("2026-01"))
+    (root / "2026-02").mkdir()
+    (root / "2026-02/0.png").hardlink_to(root / "2026-01/0.png")
+    (root / "2026-02/1.png").symlink_to("../2026-01/1.png")
+    with tarfile.open("all.tar", mode) as tar:
+        tar.add(root, ".")
+    assert stream_of("all.tar") == [("train", [(None, 100), (None, 101)])] * 2
 
 
 def test_the_account_counts_what_is_used_and_names_the_rest(messages):

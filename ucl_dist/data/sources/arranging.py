@@ -105,7 +105,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         row.task = row.task or WHOLE
     has_order = account.keys.order == "listed" and (found.is_list or all(row.cells for row in train))
     names = list(dict.fromkeys(row.task for row in train if row.task))
-    if not has_order or account.keys.tasks:
+    if not (has_order and found.is_list) or account.keys.tasks:
         names = in_order(names, account)
     _count(account, "task", train, names)
     return Arranged(train, test, has_labels, names, "/".join(levels.within) or ".", has_order)
@@ -177,6 +177,8 @@ def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted)
     elif not wanted.is_literal or any(isinstance(row.item, Packed) for row in found.rows):
         levels.unwrap(keeps_names=wanted.kind == "tasks")
     levels.join_dates()
+    if "task" in origins and account.keys.task is None and not isinstance(found.rows[0].item, Packed):
+        levels.check_agree_on_tasks(are_tasks=wanted.kind == "tasks")
     if "label" in origins:
         if not isinstance(found.rows[0].item, Packed) and account.keys.label is None:
             levels.reconcile_labels(origins["label"], has_precedence=found.has_metadata)

@@ -70,7 +70,7 @@ class Inventory:
         self.is_strict = True  # whether to stop at a file that may hold images, in a form that is not read
         self._in_order = in_order
         self._may_be_arriving = may_be_arriving
-        self._seen: set[str] = set()
+        self._seen: dict[str, Folders] = {}  # by real path
 
     def rows(self) -> Iterator[Row]:
         paths = expanded(self.account.source)
@@ -91,7 +91,7 @@ class Inventory:
 
     def _folder(self, path: str, folders: Folders) -> Iterator[Row]:
         real = os.path.realpath(path)
-        self._seen.add(real)
+        self._seen[real] = folders
         children: dict[str, str] = {}
         entries = visible(path)
         has_images = False
@@ -110,8 +110,8 @@ class Inventory:
             self.empty.append(folders)
         for name in sorted(children, key=natural):
             target = os.path.realpath(children[name])
-            is_link = target != os.path.join(real, os.path.basename(children[name]))  # noqa: PTH118, PTH119
-            if is_link and (f"{real}/".startswith(f"{target}/") or (target in self._seen and len(folders) > 1)):
+            # Two splits or classes may share a folder. Within one of them, it counts once.
+            if f"{real}/".startswith(f"{target}/") or (folders and self._seen.get(target, ())[:1] == folders[:1]):
                 self.account.pass_over("links to folders that are read already", ["/".join([*folders, name])])
             else:
                 yield from self._folder(children[name], (*folders, name))

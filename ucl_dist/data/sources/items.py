@@ -167,9 +167,9 @@ def unpacked(file: str) -> list[Kept]:
     def members() -> Iterator[tuple[str, bytes]]:
         with tarfile.open(file, "r:*") as tar:
             for member in tar:
-                if member.isfile():
-                    _check_file(member.size <= MAX_BYTES)
-                    yield member.name, cast(IO[bytes], tar.extractfile(member)).read()
+                _check_file(member.size <= MAX_BYTES)
+                if content := tar.extractfile(member):  # of a file, or of a link to one
+                    yield member.name, content.read()
             cast(IO[bytes], tar.fileobj).read(2**20)  # which fails if the file is cut short between two members
 
     return _spool.kept((file, file_stamp(file)), members)

@@ -270,6 +270,15 @@ class Levels:
         elif may_be_labels and "label" not in origins and self._account.keys.label is None:
             raise self._stop_at_head(finding, "label", "task", "any")
 
+    def check_agree_on_tasks(self, are_tasks: bool) -> None:
+        """Stop if image files have one task by their folders, and another by a table or by the files beside them."""
+        if len(self.heads) > 1 and (are_tasks or self.are_dates()) and not self.follow("task"):
+            raise self._account.stop(
+                f"the folders {listing(self.heads, 3)} and the column task give different tasks.",
+                ("To take the column", self._account.key("task", "task")),
+                ("To take the folders", self._account.key("task", "none")),
+            )
+
     def follow(self, role: str) -> bool:
         """Tell whether the folders sort the images just as a column does."""
         pairs = {(place.head, getattr(row, role)) for place in self.places if place.head for row in place.rows}

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import posixpath
 import re
 import tarfile
 import zipfile
@@ -47,14 +48,20 @@ def members(file: Path) -> list[tuple[str, str]]:
             kept = unpacked(str(file))
             return [(one.name, InCompressedTar.at(file, one.name, place)) for place, one in enumerate(kept)]
         with tarfile.open(file, "r:") as tar:
-            plain = {member.name: member for member in tar if member.isfile()}
+            listed = [member for member in tar if member.isfile() or member.islnk() or member.issym()]
             if tar.offset + tarfile.BLOCKSIZE > file.stat().st_size:
                 raise tarfile.ReadError("it has no end mark")
-            # tar stores a file's further names as links to the first.
-            named = [(one.name, plain.get(one.linkname) if one.islnk() else one) for one in tar if not one.isdir()]
-        return [(name, InTar.at(file, name, m.offset_data, m.size)) for name, m in named if m and m.isfile()]
+        plain = {posixpath.normpath(member.name): member for member in listed if member.isfile()}
+        named = [(member.name, member if member.isfile() else plain[_target(member)]) for member in listed]
+        return [(name, InTar.at(file, name, member.offset_data, member.size)) for name, member in named]
+    except KeyError as error:
+        raise UserError(f"{file} has a link to {error}, which is no file in it. Pack it again with tar -h.") from error
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError) as error:
         raise DamagedPackError(f"{file} is damaged or cut short: {str(error).splitlines()[0]}.") from error
+
+
+def _target(link: tarfile.TarInfo) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(link.name) if link.issym() else "", link.linkname))
 
 
 class Columns:

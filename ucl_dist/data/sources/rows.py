@@ -4,17 +4,19 @@ import json
 import math
 import re
 import unicodedata
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
 from ucl_dist.data.sources.account import Account
 
 SEVERAL = "\0"  # joins the values of a cell that has more than one
+LONGEST = 1000  # a longer text is no path and no label
 ROLES = ("split", "label", "task", "group")
 # Columns that describe a file, and so say nothing about classes, splits or tasks. They are named, and not kept.
 TECHNICAL = re.compile(
-    r"((original|roi|image|img)[_. ]?)?(width|height|size|[xy]\d|[xy]_?(min|max))|url|key|status|error_message"
-    r"|exif(\..*)?|sha\d*|md5|hash|caption|license|format|mode|channels|bbox.*|__.*__|unnamed: \d+|"
+    r"((original|roi|image|img)[_. ]?)?(width|height|[xy]\d|[xy]_?(min|max))|url|key|error_message"
+    r"|exif(\..*)?|sha\d*|md5|hash|caption|license|format|(file|image)_?size|channels|bbox.*|__.*__|unnamed: \d+|"
 )
 
 Cells = dict[str, str]
@@ -72,10 +74,15 @@ def text_of(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
+def _shortened(text: str) -> str:
+    """Some tools put the whole image into its JSON file."""
+    return text if len(text) < LONGEST else f"{text[:40]}... {zlib.crc32(text.encode(errors='replace')):x}"
+
+
 def cells_of(record: dict[str, Any], prefix: str = "") -> Cells:
     """Return a JSON object's values as text. Those of an object within it have dotted names."""
     cells = {}
     for name, value in record.items():
         column = f"{prefix}{name.strip().lower()}"
-        cells.update(cells_of(value, f"{column}.") if isinstance(value, dict) else {column: text_of(value)})
+        cells.update(cells_of(value, f"{column}.") if isinstance(value, dict) else {column: _shortened(text_of(value))})
     return cells
