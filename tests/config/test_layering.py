@@ -95,7 +95,8 @@ def test_configs_shows_where_each_value_came_from_and_can_be_read_back(capsys):
     words = ["-c", "cifar10_seq", "-c", "my.yaml", "-c", "small", "seed=3"]
     assert main(["configs", *words]) == 0
     shown = capsys.readouterr().out
-    sources = {line.partition(":")[0].strip(): line.rpartition("# ")[2] for line in shown.splitlines()}
+    lines = [line for line in shown.splitlines() if not line.startswith("   ")]
+    sources = {line.partition(":")[0].strip(): line.rpartition("# ")[2] for line in lines}
     expected = {"seed": "the command line", "hue": "my.yaml", "count": "small", "lr": "mcc", "tasks": "cifar10_seq"}
     assert expected.items() | {("flip", "default")} <= sources.items()
     assert "predictor_hidden" not in yaml.safe_load(shown)["model"]

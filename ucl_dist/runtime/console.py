@@ -26,8 +26,12 @@ class Advance(Protocol):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # a run whose terminal has hung up must still get to save
-            console.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
+        _say(record.getMessage(), "yellow" if record.levelno > logging.INFO else None)
+
+
+def _say(text: str, style: str | None = None) -> None:
+    with suppress(OSError):  # a run whose terminal has hung up, or whose log's disk is full, must still get to save
+        console.print(printable(text), style=style)
 
 
 def printable(text: str) -> str:
@@ -102,7 +106,7 @@ def _lines(title: str, total: int | None, first: int) -> Callable[..., None]:
     started = time.monotonic()
     done = first
     shown = started
-    console.print(f"{title}: {first:,} of {total:,}" if total else title)
+    _say(f"{title}: {first:,} of {total:,}" if total else title)
 
     def advance(amount: int, note: str = "") -> None:
         nonlocal done, shown
@@ -112,6 +116,6 @@ def _lines(title: str, total: int | None, first: int) -> Callable[..., None]:
             if total and done > first and now - shown >= LINE_SECONDS:
                 shown = now
                 left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
-                console.print(f"{title}: {done:,} of {total:,}, {left} left  {note}".rstrip())
+                _say(f"{title}: {done:,} of {total:,}, {left} left  {note}".rstrip())
 
     return advance

@@ -28,9 +28,12 @@ def every_image(source: Path, data: Data) -> Iterator[str]:
     first_look.opens_packs = False
     deque(first_look.rows(), maxlen=0)
     account = Account(source, keys)
+    columns: set[str] = set()
     for row in _rows(Inventory(account, in_order=True)):
+        columns.update(row.cells or ())
         account.holders[holder_of(row)] += 1
         yield row.item
+    account.pass_over("columns", sorted(columns - {LISTED_IN}))
     log.info("%s", "\n".join(account.lines()))
 
 
@@ -54,7 +57,6 @@ def _listed(table: Table, account: Account) -> Iterator[Row]:
     if not any(os.path.isfile(row.item) for row in rows):  # noqa: PTH113
         yield from from_lists([table], account)
         return
-    account.pass_over("columns", (column for column in rows[0].cells or () if column != LISTED_IN))
     yield from rows
     while some := list(islice(records, AT_ONCE)):
         yield from listed_files(table, some, columns[0], account)

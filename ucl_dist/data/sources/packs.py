@@ -104,7 +104,11 @@ class Columns:
         assert self.images is not None
         paths = f"{self.images.removesuffix('.bytes')}.path"
         others = [name for name in self._types if name not in (self.images, paths)]
-        plain = [name for name in others if not re.search("binary|struct|item: (float|double)", self._types[name])]
+        plain = [
+            name
+            for name in others
+            if not re.search("binary|struct|(item|element): (half)?(float|double)", self._types[name])
+        ]
         unused = {name.lower().partition(".")[0] for name in others if name not in plain}
         self._account.pass_over("columns", sorted(unused - set(self._account.examples["columns"])))
         wanted = [name for name in plain if is_kept(name.lower(), self._account)]

@@ -16,7 +16,7 @@ ROLES = ("split", "label", "task", "group")
 # Columns that describe a file, and so say nothing about classes, splits or tasks. They are named, and not kept.
 TECHNICAL = re.compile(
     r"((original|roi|image|img)[_. ]?)?(width|height|[xy]\d|[xy]_?(min|max))|url|key|error_message"
-    r"|exif(\..*)?|sha\d*|md5|hash|caption|license|format|(file|image)_?size|channels|bbox.*|__.*__|unnamed: \d+|"
+    r"|exif(\..*)?|sha\d*|md5|hash|caption|license|format|(file|image)_?size|channels|bbox.*|__.*__|unnamed: \d+"
 )
 
 Cells = dict[str, str]
@@ -59,7 +59,7 @@ def is_kept(column: str, account: Account) -> bool:
     keys = account.keys
     if not TECHNICAL.fullmatch(column) or column in [(getattr(keys, role) or "").lower() for role in ROLES]:
         return True
-    if column and column not in account.examples["columns"]:
+    if column not in account.examples["columns"]:
         account.pass_over("columns", [column])
     return False
 

@@ -74,6 +74,7 @@ class Table:
         if any(columns.count(name) > 1 for name in (*PATH_COLUMNS, *ROLES)):
             raise UserError(f"{self.item} has two columns of one name: {listing(columns, 12)}.")
         start += has_header
+        names = [name or f"unnamed {number}" for number, name in enumerate(columns, 1)]
         reader = csv.reader(chain(top[start:], lines), delimiter=delimiter, skipinitialspace=True)
         line = start + 1
         try:
@@ -84,7 +85,7 @@ class Table:
                     raise UserError(f"{self.item}, line {line}, has more cells than there are columns.")
                 texts = [text_of(cell) for cell in cells]
                 if any(texts) and [text.lower() for text in texts] != columns:  # joined lists repeat their header
-                    yield dict(zip(columns, chain(texts, [""] * len(columns)), strict=False))
+                    yield dict(zip(names, chain(texts, [""] * len(columns)), strict=False))
                 line = reader.line_num + start + 1
         except csv.Error as error:
             raise UserError(
