@@ -147,10 +147,11 @@ def test_the_first_command_leaves_a_run_alone_that_has_gone_on(photos):
 def test_tasks_beside_the_folder_that_held_the_first_ones_are_not_passed_over(tmp_path, tiny_root):
     tiny = Tiny(write_classes(tmp_path / "photos", ["01", "02"], [("2026", 5)], side=14), tmp_path)
     run = tiny.train("data.tasks=null", f"data.labelled={tiny_root}")
-    assert [run.encoder_name(task) for task in ("02", "01", "1", 0, "task-001")] == [f"task-00{n}" for n in "10101"]
-    write_image(tiny.root / "2027" / "01" / "0.png", 5)
-    with pytest.raises(UserError, match="Move the new ones there"):
-        ucl_dist.continue_run(run.path)
+    assert [run.encoder_name(task) for task in ("2026/02", "1", 0, "task-001")] == [f"task-00{n}" for n in "1101"]
+    for i in range(3):
+        write_image(tiny.root / "2027" / "01" / f"{i}.png", [5, i])
+    ucl_dist.continue_run(run.path)
+    assert [task["name"] for task in run.results()["tasks"]] == ["2026/01", "2026/02", "2027/01"]
     with pytest.raises(UserError, match="cannot lose its labels"):
         ucl_dist.continue_run(run.path, "data.labelled=null")
 
@@ -240,7 +241,7 @@ def test_an_undone_month_is_learned_again_with_another_recipe_and_the_history_sa
 
 
 def test_an_undone_month_whose_files_have_gone_leaves_nothing_behind(photos):
-    run = photos.begin()
+    run = photos.begin("memory.policy=reservoir")
     before = run.results(), ucl_dist.load_encoder(run.path, "last").checksum
     photos.arrive(*MONTHS[2:])
     ucl_dist.continue_run(run.path)
@@ -294,7 +295,7 @@ def test_an_encoder_under_an_alarm_is_shipped_only_by_name(photos, tiny):
     assert (ucl_dist.export(run.path).name, ucl_dist.export(run.path, task="last").name) == ("task-000", "task-001")
     assert ucl_dist.status(run.path)["encoder"] == "task-000"
     assert main(["train", "-c", "run/config.yaml"]) == 4
-    benchmark = tiny.train(name="benchmark")
+    benchmark = tiny.train("data.shards=null", name="benchmark")
     sound_the_alarm(benchmark)
     assert (
         main(["export", str(benchmark.path)])

@@ -125,6 +125,11 @@ def _train(parser: Parser) -> None:
     _cells(parser)
 
 
+def _check(parser: Parser) -> None:
+    _config(parser)
+    _plugin(parser, "a plug-in, as in the key `plugins`")
+
+
 def _choosing(parser: Parser) -> None:
     add = parser.add_argument
     add("--apart", action="append", default=[], metavar="KEY", help="each value of this key is a method of its own")
@@ -313,9 +318,10 @@ def _configs(parser: Parser) -> None:
 
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[argparse.Namespace], int | None]]] = {
     "train": ("train and evaluate, or resume, on this machine", _train, commands.train),
+    "check": ("hold a config and its plug-ins to the invariants, in about a minute", _check, commands.check),
     "continue": ("train a finished run on the tasks that have arrived since", _continue, commands.continue_),
     "tune": ("run each method's best cell of a validation sweep on the test split", _tune, commands.tune),
-    "submit": ("any of these, or `eval`, as Slurm jobs", _submit, commands.submit),
+    "submit": ("`train`, `continue`, `tune` or `eval` as Slurm jobs", _submit, commands.submit),
     "plan": ("what a submission will take: steps, memory, disk and GPU hours", _plan, commands.plan),
     "status": ("show each run's state, progress and result", _status, commands.status),
     "report": ("tabulate runs by method and benchmark", _report, commands.report),

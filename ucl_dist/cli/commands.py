@@ -48,6 +48,12 @@ def train(options: Namespace) -> int | None:
     return STATUS[REJECTED] if results and results["alarm"] and not results["labelled"] else None
 
 
+def check(options: Namespace) -> int:
+    from ucl_dist.workflows.check import check, report, small_config
+
+    return 0 if report(check(small_config(options.config, options.overrides, options.plugin))) else 1
+
+
 def tune(options: Namespace) -> int | None:
     from ucl_dist.workflows.tune import winners
 

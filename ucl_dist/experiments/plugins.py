@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import sys
 import sysconfig
 import types
@@ -14,6 +15,7 @@ from ucl_dist.experiments import patches
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, read_text, write_text
 
+DEBUGGING = re.compile(r"breakpoint\(\)|import i?pdb|i?pdb\.set_trace\(\)")
 _imported: dict[str, tuple[Path, str]] = {}  # the file and the text of each local module that a plug-in has used
 
 
@@ -65,9 +67,17 @@ class Plugin:
                 write_text(home / name, read_text(path))
         return home / self.path.name
 
+    @property
+    def module_name(self) -> str:
+        """It follows the text, so that an edited plug-in is a new module and an unchanged one runs once."""
+        return f"ucl_dist_plugin_{self.text_digest[:16]}"
+
+    def unload(self) -> None:
+        """Let the next `load` run the file again."""
+        sys.modules.pop(self.module_name, None)
+
     def load(self) -> types.ModuleType:
-        """Named after its text, so that an edited plug-in is a new module and an unchanged one runs once."""
-        name = f"ucl_dist_plugin_{self.text_digest[:16]}"
+        name = self.module_name
         if name in sys.modules:
             return sys.modules[name]
         self._forget_edited_modules()
@@ -114,14 +124,24 @@ def _code(path: Path) -> str:
 
 
 def without_docstrings(tree: ast.Module) -> ast.Module:
+    """Remove the lines that change no number: docstrings, and those that enter the debugger."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = [line for line in node.body if not _is_docstring(line)]
+        for name in ("body", "orelse"):
+            lines = getattr(node, name, None)
+            if isinstance(lines, list):
+                has_docstrings = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+                setattr(node, name, [x for x in lines if not _debugs(x) and not (has_docstrings and _is_docstring(x))])
     return tree
 
 
 def _is_docstring(line: ast.stmt) -> bool:
     return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+
+
+def _debugs(line: ast.stmt) -> bool:
+    if isinstance(line, ast.If):
+        return not line.orelse and all(map(_debugs, line.body))
+    return isinstance(line, ast.Expr | ast.Import) and DEBUGGING.fullmatch(ast.unparse(line)) is not None
 
 
 def imports_in(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:

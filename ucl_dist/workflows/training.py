@@ -45,12 +45,14 @@ def train(
     data_checked: bool = False,
     own_process: bool = False,
     on_found: Callable[[Run], None] = lambda _: None,
+    shows: bool = True,
 ) -> Run:
     """Start the run, resume it, score it anew, or show its result.
 
     A sweep's runs share `signals`, so that one which comes too late to stop a run stops the next.
     A Slurm job's data has been checked on submission, so its GPUs do not wait for that at each start.
     Only in a process of our own, and never in a user's notebook, is the C library's allocator tuned.
+    Without `shows`, there is no page and no table of scores.
     """
     check_trackers(config)
     ranks = Ranks(config.train)
@@ -88,12 +90,12 @@ def train(
             work = Work.of(assembly, run)
             if ranks.on_main(lambda: run.finished):
                 work.score_anew()
-            elif not work.train(signals, own_process):
+            elif not work.train(signals, own_process, shows):
                 return run
             ranks.on_main(lambda: settle(assembly.prepared, run.path))
         else:
             ranks.on_main(settle_if_idle)
-    if ranks.is_main:
+    if ranks.is_main and shows:
         show(run)
     return run
 
@@ -134,7 +136,7 @@ class Work:
     def of(cls, assembly: Assembly, run: Run) -> "Work":
         return cls(assembly, run, assembly.adopt(run), assembly.identity)
 
-    def train(self, signals: Signals | None, own_process: bool) -> bool:
+    def train(self, signals: Signals | None, own_process: bool, writes_page: bool = True) -> bool:
         """Return whether the run has come to its end."""
         assembly = self.assembly
         run = self.run
@@ -153,7 +155,8 @@ class Work:
             loop = None
 
             def page_so_far() -> None:
-                write_page(run, loop.position.evaluations if loop else [])
+                if writes_page:
+                    write_page(run, loop.position.evaluations if loop else [])
 
             with failure_noted(run, trainer, page_so_far):
                 monitor = Monitor(assembly.config, assembly.stream.iterations)
