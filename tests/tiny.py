@@ -23,6 +23,7 @@ CHECKOUT = Path(ucl_dist.__file__).parent.parent
 # A network this narrow doubles a rounding error with every step at the papers' rates, so comparisons go slowly.
 PRECISE = ("train.precision=fp64", "optimizer.lr=3e-6")
 RESNET = ["model.stem=cifar", "model.width=2"]
+VIT = ["model.backbone=timm/vit_tiny_patch16_224", "model.args={patch_size: 4, embed_dim: 6, depth: 1}"]
 KEYS = [
     *(
         "data.tasks=3",
@@ -47,7 +48,10 @@ class Tiny:
         places = [f"data.root={self.root}", f"data.shards={self.folder / 'shards'}"]
         places += [f"run_dir={self.folder / name}"] if name else []
         network = [] if any(key.startswith("model.backbone=") for key in keys) else RESNET
-        return [*presets, "debug"], [*KEYS, *network, *places, *keys]
+        if "mae" in presets:
+            network = [*(VIT if network else []), "objective.depth=1"]
+        sources = ["stream.sources=4"] * ("temporal" in presets)
+        return [*presets, "debug"], [*KEYS, *network, *sources, *places, *keys]
 
     def config(self, *words, name="run"):
         presets, keys = self.words(*words, name=name)

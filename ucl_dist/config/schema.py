@@ -4,10 +4,11 @@ A run's identity leaves out the keys that have these defaults, so never change o
 """
 
 import json
+import re
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
 from ucl_dist.config.data import Data
 from ucl_dist.config.history import History
@@ -71,11 +72,30 @@ class ObjectiveOptions(Options):
     """The objective. Naming another one drops the options that a preset set for the last."""
 
 
+def regular_expression(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{text} is no regular expression: {error}") from None
+    return text
+
+
+def _source_rule(rule: str) -> str:
+    if not (int(rule) if rule.isdecimal() else rule == "folders" or re.compile(regular_expression(rule)).groups):
+        raise ValueError("stream.sources is `folders`, a number above 0, or a regular expression with a group")
+    return rule
+
+
 class Stream(Section):
     mode: Literal["online", "offline"] = "online"
     """`online`: one pass, in batches that ignore task boundaries. `offline`: `epochs` over each task."""
-    order: Literal["sequential", "blurred", "imbalanced", "iid"] = "sequential"
-    """How tasks follow each other."""
+    order: str = "sequential"
+    """How tasks follow each other: `sequential`, `blurred`, `imbalanced`, `iid` or a plug-in's order."""
+    options: Any = Field({})
+    """The keys of a [plug-in's order](extending.md#a-streams-order), as in `stream.options.width=3`."""
+    sources: Annotated[str, BeforeValidator(str), AfterValidator(_source_rule)] | None = None
+    """[Which images are frames of one recording](methods.md#temporal-positives): `folders`, a regular expression for
+    the files' names, or a number of consecutive images."""
     batch: Annotated[int, Field(ge=2)] = 100
     """Stream images in a batch, over all processes."""
     repeats: Count = 1
@@ -273,7 +293,7 @@ class Config(Section):
     runs_dir: Location | None = None
     """The folder for runs that have no `run_dir`. Default: `./runs`."""
     plugins: tuple[Location, ...] = ()
-    """Python files with objectives, strategies, memory policies, backbones or datasets of your own."""
+    """Python files with objectives, strategies and other [parts of your own](extending.md)."""
     paper: Literal["cassle", "budget"] | None = None
     """A benchmark sets this. Methods' presets then take that paper's settings, and tables its name."""
     data: Data = Data()

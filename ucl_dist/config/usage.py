@@ -14,6 +14,7 @@ READ_BY_PARTS = {
         "this backbone does not read it",
     ),
     **dict.fromkeys(("memory.momentum", "memory.views"), "this memory.policy does not read it"),
+    "stream.sources": "no method here asks for an image's source",
     **dict.fromkeys(("data.root", "data.hold_out"), "this data.dataset does not read it"),
 }
 JITTER = ("views.brightness", "views.contrast", "views.saturation", "views.hue")

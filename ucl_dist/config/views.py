@@ -7,7 +7,9 @@ from pydantic import Field, model_serializer, model_validator
 from ucl_dist.config.section import Count, Positive, Probability, Section, Share, Weight
 
 
-class Augmentation(Section):
+class ViewKeys(Section):
+    """How a view is made."""
+
     area: tuple[Share, Share] = (0.2, 1.0)
     """The range of a crop's area, as a share of the image."""
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
@@ -36,6 +38,8 @@ class Augmentation(Section):
     """Its kernel is 2 x radius + 1 pixels wide."""
     solarise: Probability = 0.0
     """The chance of inverting the values above one half."""
+    augmentations: dict[str, Any] = Field({})
+    """[Further augmentations](extending.md#an-augmentation), each with its options. They come last, by name."""
 
     @model_validator(mode="after")
     def _ranges_ascend(self) -> Self:
@@ -46,7 +50,7 @@ class Augmentation(Section):
         return self
 
 
-class ViewGroup(Augmentation):
+class ViewGroup(ViewKeys):
     """Later views that differ from the first, in the keys that it sets."""
 
     first: Count
@@ -67,7 +71,7 @@ class Span(NamedTuple):
     views: "Views"  # without groups
 
 
-class Views(Augmentation):
+class Views(ViewKeys):
     count: Annotated[int, Field(ge=1, le=1024)] = 2
     """Views of each image."""
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -80,6 +84,12 @@ class Views(Augmentation):
     def __hash__(self) -> int:
         return hash((self.count, self.area, *self.groups))
 
+    @property
+    def augmentation_names(self) -> list[str]:
+        """Return the names of the further augmentations that some view has."""
+        spans = self.spans(1)
+        return sorted({name for span in spans for name, one in span.views.augmentations.items() if one is not None})
+
     def spans(self, size: int) -> list[Span]:
         """In the order of the views, of which the first has that `size`."""
         if not self.groups:
@@ -89,7 +99,9 @@ class Views(Augmentation):
         spans = []
         for start, stop, keys in zip(edges, edges[1:], [{}, *map(ViewGroup.own_keys, groups)], strict=False):
             size = min(size, keys.get("size") or size)
-            own = {key: value for key, value in keys.items() if key in Augmentation.model_fields}
+            own = {key: value for key, value in keys.items() if key in ViewKeys.model_fields}
+            named = {**self.augmentations, **own.get("augmentations", {})}
+            own["augmentations"] = {name: named[name] for name in sorted(named) if named[name] is not None}
             spans.append(Span(range(start, stop), size, self.model_copy(update={**own, "groups": {}})))
         return spans
 

@@ -9,6 +9,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ucl_dist.config import Config
+from ucl_dist.data.frames import Frames
+from ucl_dist.data.orders import ORDERS, Known, Order
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.seeds import generator
 
@@ -23,34 +25,44 @@ class Iteration:
     task: int  # online, the task whose nominal span holds the batch's first image
     progress: tuple[int, int]  # iterations done and in all, in the span of a learning-rate schedule
     comes_again: bool = False  # in a later pass of an update. Its images enter the memory once, in the last
+    available: np.ndarray | None = None  # the ids that may be read beside the batch's: offline, all of the task's
+    frames: Frames | None = None
 
 
 class Stream:
     """`iterations` is its length, and row i of the accuracy matrix is due once `ends[i]` iterations are done."""
 
     def __init__(
-        self, config: Config, tasks: list[np.ndarray], pauses: Sequence[int] = (), has_labels: bool = True
+        self,
+        config: Config,
+        tasks: list[np.ndarray],
+        pauses: Sequence[int] = (),
+        has_labels: bool = True,
+        labels: np.ndarray | None = None,
+        frames: Frames | None = None,
     ) -> None:
         """`pauses` are the tasks that came after the stream had ended once, so that a batch began with them.
 
         An update trains only if the run `has_labels`, since nothing else could tell whether that did harm.
+        Orders and methods go by `labels` and `frames`. The batches' sizes depend on neither.
         """
+        self._config = config
+        images = max(int(ids.max(initial=0)) for ids in tasks) + 1
+        self._labels = np.full(images, -1) if labels is None else labels
+        self._frames = frames or Frames.apart(images)
         self._seed = config.seed
         self._spec = config.stream
         spec = self._spec
         beyond = [task for task in spec.short_tasks if task >= len(tasks)]
         if beyond:
             raise UserError(f"stream.short_tasks names task {beyond[0]}, and the last is {len(tasks) - 1}.")
-        chosen = [self._choose(ids, task) for task, ids in enumerate(tasks)]
+        self._tasks = chosen = [self._choose(ids, task) for task, ids in enumerate(tasks)]
         self.sizes = [len(ids) for ids in chosen]
         self._updates = config.update.enabled
         self._online = spec.mode == "online" and not self._updates
         self._shuffle = spec.shuffle or config.joint
         # A span is what an epoch runs over: the whole stream online, and a task offline or in an update.
-        if self._online and not config.joint:
-            self._spans = [self._line_up(chosen)]
-        else:
-            self._spans = [np.concatenate(chosen)] if config.joint else chosen
+        self._spans = [np.concatenate(chosen)] if self._online or config.joint else chosen
         self._lined_up = self._online and not config.joint
         trains = [not self._updates or (has_labels and config.update.steps and len(ids) > 1) for ids in self._spans]
         self._cuts = [_cuts(len(ids), spec.batch, i) if trains[i] else [0] for i, ids in enumerate(self._spans)]
@@ -81,7 +93,8 @@ class Stream:
         task = bisect_right(self._nominal_ends, cuts[batch]) if self._online else span
         progress = iteration - start, self._starts[span + 1] - start
         comes_again = self._updates and epoch + 1 < self._passes[span]
-        return Iteration(ids, iteration // repeats, iteration % repeats, task, progress, comes_again)
+        available = None if self._online else self._spans[span]
+        return Iteration(ids, *divmod(iteration, repeats), task, progress, comes_again, available, self._frames)
 
     def has_steps(self, span: int) -> bool:
         return self._starts[span + 1] > self._starts[span]
@@ -102,14 +115,28 @@ class Stream:
 
     def epoch(self, span: int, epoch: int) -> np.ndarray:
         """The ids of one pass, in order."""
-        if self._lined_up or not self._shuffle:
-            return self._spans[span]
         if self._epoch is None or self._epoch[0] != (span, epoch):
-            self._epoch = (
-                (span, epoch),
-                generator(self._seed, "epoch", span, epoch).permutation(self._spans[span]),
-            )
+            self._epoch = (span, epoch), self._arranged(span, epoch)
         return self._epoch[1]
+
+    def _arranged(self, span: int, epoch: int) -> np.ndarray:
+        spec = self._spec
+        position = () if self._lined_up else (span, epoch)
+
+        def rng(purpose: str, *further: int) -> np.random.Generator:
+            return generator(self._seed, purpose, *position, *further)
+
+        if not self._shuffle:
+            tasks = [ids.copy() for ids in (self._tasks if self._lined_up else [self._spans[span]])]
+        elif self._lined_up:
+            tasks = [rng("order", task).permutation(ids) for task, ids in enumerate(self._tasks)]
+        else:
+            tasks = [rng("epoch").permutation(self._spans[span])]
+        order = spec.options if isinstance(spec.options, Order) else ORDERS[spec.order]()
+        ids = np.asarray(order.arrange(tasks, Known(self._config, rng, self._labels, self._frames)))
+        if ids.dtype.kind != "i" or not np.array_equal(np.sort(ids), np.sort(self._spans[span])):
+            raise UserError(f"stream.order={spec.order} must return each id that it is given, once.")
+        return ids
 
     def _choose(self, ids: np.ndarray, task: int) -> np.ndarray:
         spec = self._spec
@@ -117,18 +144,6 @@ class Stream:
         if task in spec.short_tasks:
             count = max(1, round(count * spec.short_share))
         return np.sort(generator(self._seed, "choose", task).permutation(ids)[:count])
-
-    def _line_up(self, tasks: list[np.ndarray]) -> np.ndarray:
-        if self._spec.shuffle:
-            tasks = [generator(self._seed, "order", task).permutation(ids) for task, ids in enumerate(tasks)]
-        if self._spec.order == "blurred":
-            # SCALE's procedure: mirror images about the boundary swap, less often the further out they are.
-            for task, (earlier, later) in enumerate(pairwise(tasks)):
-                width = int(self._spec.blur * min(len(earlier), len(later)))
-                chance = np.linspace(0.5, 0.05, width, endpoint=False)
-                swap = np.flatnonzero(generator(self._seed, "blur", task).random(width) < chance)
-                earlier[-1 - swap], later[swap] = later[swap], earlier[-1 - swap]
-        return np.concatenate(tasks)
 
 
 def _passes(config: Config, batches: int) -> int:

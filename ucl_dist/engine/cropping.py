@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ucl_dist.config import Config
 from ucl_dist.config.views import Views
+from ucl_dist.data.views.augmentation import random_views
 from ucl_dist.data.views.pixels import Pixels, upload
-from ucl_dist.data.views.recipes import DRAWS, random_recipes
-from ucl_dist.data.views.render import render
+from ucl_dist.data.views.recipes import DRAWS
 from ucl_dist.engine.crops import Crops
 from ucl_dist.runtime.seeds import generator
 
@@ -76,13 +76,11 @@ class Cropper:
         return result, np.concatenate(read)
 
     def render(self, ids: np.ndarray, draws: np.ndarray, views: Views, dtype: torch.dtype, size: int) -> Tensor:
-        images = self._pixels.get(ids)
-        recipes = random_recipes(draws, images, views)
-        return render(images, recipes, views, size, dtype, self._at_once)
+        return random_views(self._pixels.get(ids), draws, views, size, dtype, self._at_once)
 
     def _distinct(self, layers: list[_Layer], iteration: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """The ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""
-        ids = np.concatenate([layer.crops.ids[layer.rows // layer.crops.views.count] for layer in layers])
+        ids = np.concatenate([layer.crops.shown(layer.rows) for layer in layers])
         draws = np.concatenate([self._draws(layer, iteration) for layer in layers])
         if len(layers) == 1:
             return ids, draws, [np.arange(len(ids))]

@@ -16,6 +16,18 @@ class Crops:
     views: Views
     purpose: str = "main"  # crops with the same purpose, in the same step and place, are augmented alike
     blend: "tuple[Crops, float] | None" = None  # (other, l): the first images become l * own + (1 - l) * other
+    # [first images, views]: the id that each view shows. A row counts while its first id is that of its image in `ids`.
+    frames: np.ndarray | None = None
+
+    def shown(self, rows: np.ndarray) -> np.ndarray:
+        """Return the id that each of these crops is made from. Crops are numbered image by image, view by view."""
+        images, views = np.divmod(rows, self.views.count)
+        ids = self.ids[images]
+        if self.frames is None or self.frames.shape[1] != self.views.count:
+            return ids
+        images = images.clip(max=len(self.frames) - 1)
+        is_own = (self.frames[images, 0] == ids) & (rows < self.frames.size)
+        return np.where(is_own, self.frames[images, views], ids)
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,7 @@ class DryRun:
     def __init__(self, config: Config, parts: Parts, manifest: Manifest, device_type: str, precision: str) -> None:
         self.config = config
         self.samples = select(manifest, config)
-        self.stream = Stream(config, self.samples.train, has_labels=bool(self.samples.classes))
+        self.stream = Stream(config, self.samples.train, (), bool(self.samples.classes), self.samples.labels)
         self.failures: set[str] = set()  # hooks that need values, and so are left out
         self._parts = parts
         self._manifest = manifest

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ucl_dist.config import Config
+from ucl_dist.data.views.augmentation import random_views
 from ucl_dist.data.views.pixels import Images, Pixels, upload
-from ucl_dist.data.views.recipes import DRAWS, central_recipes, random_recipes
+from ucl_dist.data.views.recipes import DRAWS, central_recipes
 from ucl_dist.data.views.render import render
 from ucl_dist.engine.ranks import Ranks
 
@@ -112,7 +113,7 @@ class Embedder:
             self.pixels.prefetch(np.array_split(ids[start + size : start + 2 * size], ranks.size)[ranks.rank])
             with torch.no_grad(), evaluating(network):
                 plain = central_features(network, images, config, ranks, mixed=True)
-                recipes = random_recipes(draws[own], images, views)
-                moved = _features(network, render(images, recipes, views, config.data.size, ranks.compute_dtype), ranks)
+                crops = random_views(images, draws[own], views, config.data.size, ranks.compute_dtype)
+                moved = _features(network, crops, ranks)
             counts = [len(share) for share in shares]
             yield ranks.gather(torch.stack([plain, moved], 1)[: counts[ranks.rank]], counts)

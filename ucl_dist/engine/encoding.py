@@ -14,6 +14,7 @@ from ucl_dist.config import Config
 from ucl_dist.data.views.pixels import Pixels, upload
 from ucl_dist.engine import batchnorm_kernels
 from ucl_dist.engine.batchnorm import GroupedBatchNorm, Groups, joined, statistics_frozen
+from ucl_dist.engine.crop_pass import CropPass
 from ucl_dist.engine.cropping import Cropper
 from ucl_dist.engine.crops import Crops, RowLayout, lay_out
 from ucl_dist.engine.embedder import Embedder
@@ -147,25 +148,35 @@ class Encoding(Embedder):
         layout = batch.layout
         collect = collector(layout, self.ranks)
 
-        def encode(*passes: Tensor) -> Tensor:
+        keys = self._keys(batch) if isinstance(network, CropPass) else []
+
+        def encode(*inputs: Tensor) -> Tensor:
             outputs = []
-            for one, pixels in zip(layout.passes, passes, strict=True):
+            for number, one in enumerate(layout.passes):
+                own = inputs[number :: len(layout.passes)]  # its pixels, and any keys
                 groups = Groups(one.local, one.total, self.ranks, one.tracked)
-                dropping = self._dropping(batch, one.rows, pixels)
+                dropping = self._dropping(batch, one.rows, own[0])
                 forward = partial(self._pass, groups, dropping, layout.part, network, call, iter([track]))
-                output = checkpoint(forward, pixels, use_reentrant=False) if replayed else forward(pixels)
+                output = checkpoint(forward, *own, use_reentrant=False) if replayed else forward(*own)
                 outputs.append(output[: len(one.rows)])
             return collect(joined(outputs))
 
         # Dropout's masks are seeded on the host, and a step that is short of memory has none for a graph.
         if self.has_dropout or replayed or layout.part:
             with self.graphs.pausing():
-                features = encode(*batch.pixels)
+                features = encode(*batch.pixels, *keys)
         else:
             key = batch.shapes, track, call
-            features = self.graphs.run_pass("a backbone", network, key, encode, *batch.pixels, shared=True)
+            features = self.graphs.run_pass("a backbone", network, key, encode, *batch.pixels, *keys, shared=True)
         sets = features.split([images * views for images, views in batch.shapes])
         return [rows.unflatten(0, shape) for rows, shape in zip(sets, batch.shapes, strict=True)]
+
+    def _keys(self, batch: Batch) -> list[Tensor]:
+        """Return, for each pass, the key of each crop's draws."""
+        rng = generator(self.config.seed, "crop keys", batch.iteration, batch.pixels[0].shape[-1])
+        keys = rng.integers(2**63, size=sum(batch.layout.counts))
+        passes = zip(batch.layout.passes, batch.pixels, strict=True)
+        return [upload(np.resize(keys[one.rows], len(pixels)), pixels.device) for one, pixels in passes]
 
     def _dropping(self, batch: Batch, rows: np.ndarray, pixels: Tensor) -> Dropping | None:
         """Only a pass that learns drops anything."""
@@ -180,16 +191,18 @@ class Encoding(Embedder):
         dropping: Dropping | None,
         part: int | None,
         network: nn.Module,
-        call: Callable[[Tensor], Tensor],
+        call: Callable[..., Tensor],
         track: Iterator[bool],
         pixels: Tensor,
+        *keys: Tensor,
     ) -> Tensor:
         setting = partial(self._setting, groups, dropping, network, pixels)
         # `track` is used up by the first call, so that a replay does not move the running statistics again.
         with setting(track=next(track, False)), dropping.seeded() if dropping else nullcontext():
             if part is None:
-                return call(pixels)
-            return Recomputation(groups, part, partial(setting, track=False), dropping).forward(network, pixels)
+                return call(pixels, *keys)
+            recomputation = Recomputation(groups, part, partial(setting, track=False), dropping)
+            return recomputation.forward(network, pixels, *keys)
 
     @contextmanager
     def _setting(

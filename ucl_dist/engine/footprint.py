@@ -80,19 +80,19 @@ def surely_fits(learner: Learner, crop_bytes: int, ranks: int, memory: int) -> b
     crops = (config.stream.batch + config.replay_batch * len(config.strategies)) * config.views.count / ranks
     weights = sum(parameter.nbytes for parameter in learner.parameters())
     pixels = 100 * config.data.size**2  # a crop, and the copies that it is made through
-    grows = any(getattr(hooks, "grows_backbone", False) for hooks in learner.hooks)
+    grows = any(hooks.grows_backbone for hooks in learner.hooks)
     return 2 * (crops * (crop_bytes + pixels) + 4 * weights) * (learner.tasks if grows else 1) < memory
 
 
 def crops_per_arrival(learner: Learner) -> float:
     config = learner.config
-    replays = any(getattr(hooks, "replays", False) for hooks in learner.hooks)
+    replays = any(hooks.replays for hooks in learner.hooks)
     return config.views.count * (1 + replays * config.replay_batch / config.stream.batch)
 
 
 def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
     """The activations that the backbone keeps for its backward pass, measured on the CPU."""
-    backbone = copy.deepcopy(learner.backbone).to("cpu", torch.float32)
+    backbone = copy.deepcopy(learner.training_pass()).to("cpu", torch.float32)
     size = learner.config.data.size
     weights = {parameter.data_ptr() for parameter in backbone.parameters()}
     kept: dict[int, int] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Protocol, cast
 
 import torch
@@ -10,11 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ucl_dist.config import Config
 from ucl_dist.config.schema import Model
+from ucl_dist.data.views.augmentation import check_augmentations
 from ucl_dist.engine.cpu import avoid_narrow_strides, avoid_single_columns
+from ucl_dist.engine.crop_pass import CropPass
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.engine.memory import Policy
 from ucl_dist.engine.teacher import Teacher
-from ucl_dist.models import whitening
+from ucl_dist.models import lora, whitening
 from ucl_dist.models.backbones import Backbone, batch_norms, build_backbone, check_backbone, structure
 from ucl_dist.models.blocks import freeze_all_but_last
 from ucl_dist.models.description import Description, Methods, Network, Part
@@ -91,7 +94,11 @@ class Learner(nn.Module):
             self.strategies[name] = registry.strategies[name](options, self)
         self.splits_projector = all(registry.promise(type(hooks), "leaves_projector_alone") for hooks in self.hooks)
         self._settle_methods()
-        if config.model.whitening and not hasattr(self.encoder, whitening.NAME):
+        check_augmentations(config.views, config.data.size)
+        if self.training_pass() is not self.backbone:
+            name = f"{config.model.backbone}, as the objective {config.objective.name} encodes with it,"
+            self.has_dropout |= check_backbone(self.training_pass(), name, config.data.size).has_dropout
+        if config.model.whitening and not hasattr(self._scored, whitening.NAME):
             raise UserError(
                 "model.whitening=true ends the backbone with a map, and a method here replaces the backbone."
             )
@@ -101,9 +108,24 @@ class Learner(nn.Module):
         return [self.objective, *(cast(Hooks, strategy) for strategy in self.strategies.values())]
 
     @property
-    def encoder(self) -> nn.Module:
-        """The network that is scored and saved."""
+    def _scored(self) -> nn.Module:
         return self.objective.scored() or self.backbone
+
+    @property
+    def encoder(self) -> nn.Module:
+        """The network that is scored and saved. If it has adapters, this is a copy in which they are merged."""
+        return lora.merged(self._scored)
+
+    def encoder_in(self, state: dict[str, Tensor]) -> nn.Module:
+        """Return a copy of `encoder` as it was in an earlier state of the trainer."""
+        prefix = next(f"learner/{name}." for name, module in self.named_modules() if module is self._scored)
+        network = copy.deepcopy(self._scored)
+        load_weights(network, {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)})
+        return lora.merged(network)
+
+    def training_pass(self) -> nn.Module:
+        """Return the backbone, within the objective's own pass if that has one."""
+        return CropPass(self.backbone, self.objective) if self.objective.has_own_pass() else self.backbone
 
     def description(self, white: int | None, started: int) -> Description:
         """Describe `encoder` once that many tasks have been started. A method may have made another network of it."""
@@ -153,6 +175,7 @@ def place(network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         if isinstance(module, nn.Conv2d):
             avoid_narrow_strides(module)
             avoid_single_columns(module)
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+            for weight in module.parameters(recurse=False):
+                weight.data = weight.data.to(memory_format=torch.channels_last) if weight.ndim == 4 else weight.data
         if isinstance(module, _BatchNorm):
             module.num_batches_tracked = None  # unused, and it would count passes, which vary with memory

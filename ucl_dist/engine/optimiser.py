@@ -168,8 +168,9 @@ class Optimiser:
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.inner.state.clear()
+        parameters = dict(self._model.named_parameters())
         for key, tensor in state.items():
             name, _, entry = key.partition(":")
-            parameter = self._model.get_parameter(name)
+            parameter = parameters[name]
             self.start_state([parameter])
             self.inner.state[parameter][entry or MOMENTUM].copy_(tensor)

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from ucl_dist.engine.batchnorm import Groups, joined
+from ucl_dist.engine.crop_pass import CropPass
 from ucl_dist.engine.stem import Stem, has_plain_stem
 from ucl_dist.models.dropout import Dropping, KeyedDropout
 
@@ -31,13 +32,15 @@ class Recomputation:
     replaying: Callable[[], AbstractContextManager[None]]  # the pass's precision and groups, with statistics frozen
     dropping: Dropping | None = None
 
-    def forward(self, network: nn.Module, crops: Tensor) -> Tensor:
-        """`network(crops)`, with the same gradients and running statistics."""
+    def forward(self, network: nn.Module, *inputs: Tensor) -> Tensor:
+        """`network(*inputs)`, with the same gradients and running statistics."""
         if not _normalises_by_batch(network):
-            parts = [slice(start, start + self.part) for start in range(0, len(crops), self.part)]
-            return joined([self._recomputed(partial(self._whole, network, rows), crops[rows]) for rows in parts])
+            parts = [slice(start, start + self.part) for start in range(0, len(inputs[0]), self.part)]
+            return joined(
+                [self._recomputed(partial(self._whole, network, rows), *(x[rows] for x in inputs)) for rows in parts]
+            )
         forwards: dict[nn.Module, Callable[..., Any]] = {}
-        for stage in stages(network):
+        for stage in stages(network.backbone if isinstance(network, CropPass) else network):
             forwards[stage] = partial(self._recomputed, stage.forward)
         for net in filter(has_plain_stem, network.modules()):
             # It applies these four in a row, so the first can do the work of all.
@@ -45,14 +48,14 @@ class Recomputation:
             for name in ("bn1", "relu", "maxpool"):
                 forwards[net.get_submodule(name)] = lambda x: x
         with _replacing(forwards):
-            return network(crops)
+            return network(*inputs)
 
-    def _whole(self, network: nn.Module, rows: slice, crops: Tensor) -> Tensor:
+    def _whole(self, network: nn.Module, rows: slice, *inputs: Tensor) -> Tensor:
         """The network, on some of the pass's rows."""
         if self.dropping is None or self.dropping.rows is None:
-            return network(crops)
+            return network(*inputs)
         with self.dropping.seeded(), KeyedDropout(self.dropping.rows[rows]):
-            return network(crops)
+            return network(*inputs)
 
     def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

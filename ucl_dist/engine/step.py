@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ucl_dist.data.streams import Iteration
 from ucl_dist.data.views.pixels import upload
 from ucl_dist.engine.batchnorm import statistics_frozen
+from ucl_dist.engine.crop_pass import CropPass
 from ucl_dist.engine.crops import Crops
 from ucl_dist.engine.optimiser import learning_rate
 from ucl_dist.engine.projection import project
@@ -34,6 +35,7 @@ class Step:
 
     features: dict[str, Tensor]  # the backbone's, for each set of crops: [images, views, width]
     embeddings: Tensor  # the objective's projector on the main features: [images, views, dim]
+    per_crop: dict[str, Tensor]  # what the objective's `encode` has named, for the main crops: [images, views]
 
     def __init__(self, trainer: Trainer, iteration: Iteration) -> None:
         config = trainer.learner.config
@@ -44,6 +46,7 @@ class Step:
         self.learner = trainer.learner
         self.memory = trainer.memory
         self.arrivals = iteration.ids  # the stream's batch
+        self.available = iteration.ids if iteration.available is None else iteration.available  # offline, the task's
         self.task = iteration.task if config.knows_tasks else None
         self.repeat = iteration.repeat  # which of its batch's `stream.repeats` steps this is
         self.last_repeat = iteration.repeat == config.stream.repeats - 1
@@ -73,6 +76,11 @@ class Step:
     def tensor(self, array: np.ndarray) -> Tensor:
         """On the training device."""
         return upload(array, self._trainer.ranks.device)
+
+    def frames(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each image's source, and its place in that. Without `stream.sources`, each image is its own source."""
+        frames = self._iteration.frames
+        return frames.of(ids) if frames else (ids, np.zeros_like(ids))
 
     def labels(self, ids: np.ndarray) -> Tensor:
         if not self.learner.objective.supervised:
@@ -171,7 +179,13 @@ class Step:
         ranks = self._trainer.ranks
         graphs = self._trainer.encoding.graphs
         batch = self.batch([*self.crops.values()], precise)
-        features = self._trainer.encoding.features(batch, self.learner.backbone, track, call)
+        network = self._trainer.network
+        features = self._trainer.encoding.features(batch, network, track, call)
+        if isinstance(network, CropPass):
+            width = self.learner.width
+            values = features[list(self.crops).index("main")][..., width:]
+            self.per_crop = dict(zip(network.names, values.unbind(-1), strict=True))
+            features = [own[..., :width] for own in features]
         self.features = dict(zip(self.crops, features, strict=True))
         head = self.learner.objective.projector
         main = self.features["main"]

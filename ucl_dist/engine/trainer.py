@@ -76,6 +76,7 @@ class Trainer:
         self.optimiser = Optimiser(learner.config.optimizer, learner, encoding.graphs)
         self._scaler = self.ranks.accelerator.scaler
         self.compiled: CompiledBackbone | None = None
+        self._network: nn.Module | None = None
         self._compile()
         self._last_gradient: Tensor | None = None
         self._prepared: list[int] = []
@@ -83,6 +84,16 @@ class Trainer:
         self.idle = list(learner.strategies)  # those that have not yet changed a step
         self.backward_crops = 0  # that have gone backward through the backbone, side gradients included
         self.rows = 0  # this rank's crops, while a step is under way
+
+    @property
+    def network(self) -> nn.Module:
+        """Return what a step's crops go through. It is made once, since graphs are known by their network."""
+        learner = self.learner
+        if not learner.objective.has_own_pass():
+            return learner.backbone
+        if self._network is None or list(self._network.children()) != [learner.backbone, learner.objective]:
+            self._network = learner.training_pass()
+        return self._network
 
     def start_task(self, task: int) -> None:
         self.learner.start_task(task)
@@ -93,8 +104,10 @@ class Trainer:
         self._compile()
 
     def _compile(self) -> None:
-        """Again, if a method has replaced the backbone."""
+        """Compile the backbone, unless this one is already compiled, or the objective has a pass of its own."""
         backbone = self.learner.backbone
+        if self.network is not backbone:
+            return
         if self.encoding.compiled and (self.compiled is None or self.compiled.backbone is not backbone):
             may_fall_back = self.learner.config.train.compile == "auto" and self.ranks.size == 1
             self.compiled = CompiledBackbone(backbone, may_fall_back)

@@ -21,6 +21,7 @@ WATCHED = (
     "objectives/*.py",
     "strategies/*.py",
     "policies/*.py",
+    "augmentations/*.py",
     "models/*.py",
     "evaluation/protocols/*.py",
     "engine/teacher.py",

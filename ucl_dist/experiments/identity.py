@@ -162,7 +162,15 @@ def experiment(config: Config) -> Identity:
     if patches := registry.patches(config):
         keys[PATCHES] = f"source {digest([patch.code_digest for patch in patches])[:12]}"
 
+    view_keys = {"views": config.views, **{f"views.groups.{name}": own for name, own in config.views.groups.items()}}
+    augmentations = {
+        f"{prefix}.augmentations.{name}": part
+        for prefix, own in view_keys.items()
+        for name, part in own.augmentations.items()
+    }
+    keys.update({key: "off" if part is None else "on" for key, part in augmentations.items()})
     sections = {
+        **{key: part for key, part in augmentations.items() if part is not None},
         "objective": config.objective,
         **{f"strategies.{n}": options for n, options in config.strategies.items()},
     }
@@ -174,6 +182,7 @@ def experiment(config: Config) -> Identity:
     ]
     strategies = {name: registry.strategies[name] for name in config.strategies}
     method = registry.objectives[config.objective.name].title(config, strategies)
+    method = "+".join([method, *config.views.augmentation_names])
     return Identity({**keys, METHOD: method, JOINT: config.joint, AT_DEFAULT: at_default})
 
 
@@ -299,7 +308,8 @@ def tasks_in_words(old: list[list[Any]] | None, new: list[list[Any]]) -> list[st
 
 
 def benchmark_name(identity: Identity) -> str:
-    order = {"sequential": "", "blurred": "_bl", "imbalanced": "_im", "iid": "_iid"}[identity["stream.order"]]
+    name = identity["stream.order"]
+    order = {"sequential": "", "blurred": "_bl", "imbalanced": "_im"}.get(name, f"_{name}")
     kind = identity.get(PAPER) or ("seq" if identity["stream.mode"] == "online" else "split")
     tasks = "_data" if identity["data.task_by"] == "random" else ""
     return f"{identity['data.dataset']}_{kind}{tasks}{order}"

@@ -197,7 +197,8 @@ def _validated(tree: Tree, registry: "Registry") -> Config:
     policy = registry.policy(config)
     chosen_keys = policy.options.model_dump(mode="json", exclude_defaults=True) if policy else {}
     memory = config.memory.model_copy(update={"options": chosen_keys})
-    return config.model_copy(update={"data": registry.with_layout(config.data), "memory": memory})
+    parts = {"views": registry.with_augmentations(config.views), "stream": registry.with_order(config.stream)}
+    return config.model_copy(update={**parts, "data": registry.with_layout(config.data), "memory": memory})
 
 
 def _without_unused(config: Config, registry: "Registry") -> tuple[Config, dict[str, str]]:

@@ -11,11 +11,14 @@ from ucl_dist.runtime.errors import UserError, unknown
 if TYPE_CHECKING:
     from ucl_dist.experiments.registry import Registry
 
+# Each such part of a plug-in is a preset too, which sets its name in this section.
+SECTIONS = {"OBJECTIVES": "objective", "STRATEGIES": "strategies", "AUGMENTATIONS": "views.augmentations"}
+
 
 def presets_of(name: str, registry: "Registry", within: tuple[str, ...] = ()) -> Iterator[str | Layer]:
     """Yield the shipped presets and the layers that a name stands for."""
     keys = deepcopy(registry.presets.get(name))
-    titles = [title for title in ("OBJECTIVES", "STRATEGIES") if registry.plugin_of(title, name)]
+    titles = [title for title in SECTIONS if registry.plugin_of(title, name)]
     if name in PRESETS:
         yield name
         if name in within:
@@ -36,8 +39,8 @@ def presets_of(name: str, registry: "Registry", within: tuple[str, ...] = ()) ->
 
 def _of_method(title: str, name: str, registry: "Registry") -> Iterator[str | Layer]:
     """A subclass of a shipped method takes that method's preset, and then its place."""
-    parent = registry.shipped_parent(title, name)
+    parent = None if title == "AUGMENTATIONS" else registry.shipped_parent(title, name)
     if parent:
         yield parent
-    own: Tree = {"objective": {"name": name}} if title == "OBJECTIVES" else {"strategies": {name: {}}}
+    own: Tree = {"objective": {"name": name}} if title == "OBJECTIVES" else {SECTIONS[title]: {name: {}}}
     yield Layer(name, "plugin", own, parent)

@@ -11,17 +11,21 @@ from pydantic import create_model
 
 from ucl_dist.config import Config, Options
 from ucl_dist.config.data import Data
-from ucl_dist.config.schema import Model, ObjectiveOptions
+from ucl_dist.config.schema import Model, ObjectiveOptions, Stream
 from ucl_dist.config.text import Tree
 from ucl_dist.config.usage import ANYTHING
 from ucl_dist.config.validation import validated
+from ucl_dist.config.views import ViewKeys, Views
+from ucl_dist.data import orders
 from ucl_dist.data.sources.catalog import Layout
+from ucl_dist.data.views.augmentation import Augmentation
 from ucl_dist.engine.memory import Policy
 from ucl_dist.evaluation.protocols.protocol import Protocol
 from ucl_dist.evaluation.records import is_reserved
 from ucl_dist.experiments import built_in_code
 from ucl_dist.experiments.composition import cautions, check_methods
 from ucl_dist.experiments.patches import Patch, in_force
+from ucl_dist.experiments.plugin_presets import SECTIONS
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.models.backbones import Backbone
 from ucl_dist.objectives.objective import Objective
@@ -30,17 +34,26 @@ from ucl_dist.runtime.errors import UserError, unknown
 from ucl_dist.runtime.storage import digest
 from ucl_dist.strategies.strategy import Strategy
 
-PACKAGES = ("objectives", "strategies", "policies", "models", "data.sources.layouts", "evaluation.protocols")
+PACKAGES = (
+    "objectives",
+    "strategies",
+    "policies",
+    "augmentations",
+    "models",
+    "data.sources.layouts",
+    "evaluation.protocols",
+)
 # The dicts that a file may define: what each holds, and its name in messages.
 TABLES: dict[str, tuple[type, str]] = {
     "OBJECTIVES": (Objective, "objective"),
     "STRATEGIES": (Strategy, "strategy"),
     "POLICIES": (Policy, "memory policy"),
+    "AUGMENTATIONS": (Augmentation, "augmentation"),
+    "ORDERS": (orders.Order, "stream order"),
     "BACKBONES": (Backbone, "backbone"),
     "DATASETS": (Layout, "dataset"),
     "PROTOCOLS": (Protocol, "protocol"),
 }
-WITH_PRESETS = ("OBJECTIVES", "STRATEGIES")  # each such part of a plug-in is a preset too
 TITLES = {word: title for title, (_, word) in TABLES.items()}
 
 
@@ -74,6 +87,7 @@ class Registry:
                 is_word = isinstance(name, str) and name.removesuffix("/" if base is Backbone else "").isidentifier()
                 # A plug-in may take a built-in name, so that a new release never breaks it.
                 is_taken = (title, name) in self._plugins if plugin else name in table
+                is_taken |= base is orders.Order and name in table  # other keys go by those names
                 is_taken |= base is Protocol and plugin is not None and (name == "knn" or is_reserved(name))
                 if is_taken or name == "none" or not is_word:
                     raise UserError(f"{module.__file__}: the name '{name}' in {title} is taken, or is not one word.")
@@ -91,7 +105,7 @@ class Registry:
     @property
     def own_presets(self) -> list[str]:
         """Return the names of all presets that the plug-ins bring."""
-        return [*self.presets, *(name for title, name in self._plugins if title in WITH_PRESETS)]
+        return [*self.presets, *(name for title, name in self._plugins if title in SECTIONS)]
 
     def shipped_parent(self, title: str, name: str) -> str | None:
         """Return the name of the nearest built-in part that a plug-in's inherits from."""
@@ -142,6 +156,30 @@ class Registry:
         data._layout = layout
         return data
 
+    def with_augmentations(self, views: Views) -> Views:
+        """Return a copy in which each augmentation stands in the place of its options. In a group, None switches off."""
+
+        def built(keys: ViewKeys, prefix: str) -> dict[str, Augmentation | None]:
+            parts = {name: self.find("AUGMENTATIONS", name) for name in sorted(keys.augmentations)}
+            own = keys.augmentations
+            return {
+                name: None if own[name] is None else validated(part, own[name], f"{prefix}.augmentations.{name}.")
+                for name, part in parts.items()
+            }
+
+        groups = {
+            name: group.model_copy(update={"augmentations": built(group, f"views.groups.{name}")})
+            for name, group in views.groups.items()
+            if group.augmentations
+        }
+        first = {name: part for name, part in built(views, "views").items() if part is not None}
+        return views.model_copy(update={"augmentations": first, "groups": {**views.groups, **groups}})
+
+    def with_order(self, stream: Stream) -> Stream:
+        """Return a copy in which a plug-in's order stands in the place of its options."""
+        order = validated(self.find("ORDERS", stream.order), stream.options or {}, "stream.options.")
+        return stream.model_copy(update={"options": order if self.plugin_of("ORDERS", stream.order) else {}})
+
     def options(self, title: str, name: str) -> type[Options]:
         options = self.find(title, name).Options
         return _with_name(options) if title == "OBJECTIVES" else options
@@ -167,6 +205,8 @@ class Registry:
         """The table and the name of each part that acts on the weights."""
         used = [("BACKBONES", _entry(config.model.backbone)), ("OBJECTIVES", config.objective.name)]
         used += [("STRATEGIES", name) for name in config.strategies]
+        used += [("AUGMENTATIONS", name) for name in config.views.augmentation_names]
+        used += [("ORDERS", config.stream.order)] if self.plugin_of("ORDERS", config.stream.order) else []
         return used if config.memory.policy == "none" else [*used, ("POLICIES", config.memory.policy)]
 
     def reads(self, config: Config) -> set[str]:
@@ -261,7 +301,7 @@ def _as_part(part: Any, base: type, where: str) -> Any:
 
 @cache
 def _built_in() -> list[ModuleType]:
-    return [module for package in PACKAGES for module in modules_in(f"ucl_dist.{package}")]
+    return [orders, *(module for package in PACKAGES for module in modules_in(f"ucl_dist.{package}"))]
 
 
 @cache

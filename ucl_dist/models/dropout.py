@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ucl_dist.data.views.draws import mixed
+
 # How many of an input's leading dimensions have masks of their own.
 DROPOUTS: dict[Callable[..., Tensor], int | None] = {F.dropout: None, F.dropout1d: 2, F.dropout2d: 2, F.dropout3d: 2}
-MIXERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)  # SplitMix64's, as signed numbers
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,5 @@ class KeyedDropout(TorchFunctionMode):
         assert self._rows is not None
         call = int(torch.randint(2**62, ()))
         places = torch.arange(shape.numel() // len(self._rows), device=self._rows.device)
-        bits = _mixed(_mixed(self._rows + call)[:, None] + places)
+        bits = mixed(mixed(self._rows + call)[:, None] + places)
         return ((bits >> 20) & (2**24 - 1)).view(shape) / 2**24
-
-
-def _mixed(numbers: Tensor) -> Tensor:
-    for factor, shift in zip(MIXERS, (30, 27), strict=True):
-        numbers = (numbers ^ ((numbers >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return numbers

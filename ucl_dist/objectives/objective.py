@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ucl_dist.config import Config
 from ucl_dist.config.usage import PROJECTOR
+from ucl_dist.data.views.draws import Draws
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.engine.learner import Learner
 from ucl_dist.models.heads import Head
@@ -63,6 +64,17 @@ class Objective(Hooks):
     def weight_of(cls, term: str, usual: float, power: int, options: Any) -> float:
         """Return the default weight of a strategy's term. The arguments are its `DefaultWeight`, and these options."""
         return cls.weights.get(term, float(f"{usual * cls.gradient_scale**power:.12g}"))
+
+    def encode(self, backbone: nn.Module, crops: Tensor, draws: Draws) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the features of some of a step's crops, and by name any numbers for `step.per_crop`, each [crops].
+
+        It runs where those crops are, perhaps more than once. So it treats each crop by itself, and changes no state.
+        """
+        return backbone(crops), {}
+
+    @classmethod
+    def has_own_pass(cls) -> bool:
+        return cls.encode is not Objective.encode
 
     def scored(self) -> nn.Module | None:
         """A copy of the backbone, such as its moving average, to score and to save in its place."""

@@ -31,6 +31,7 @@ RANKS = 3  # which divides no batch here
 RATE = 3e-6  # at the papers' rates, a network this narrow doubles a rounding error with every step
 ROUNDING = 1e-6  # of a number's size, or of a tensor's largest
 TASKS = 4
+GENERATED_FRAMES = 50  # of a source, since generated images have no names
 CAUSES = {
     "ranks": "something draws random numbers other than by step.rng, or works on one rank's rows: a layer or a hook "
     "inside the backbone that mixes images or counts its calls",
@@ -58,7 +59,8 @@ def small_config(names: Sequence[str], overrides: Sequence[str], plugins: Sequen
         return config
     data = {key: value for key, value in DEFAULTS.items() if key.startswith("data.") and key != "data.size"}
     short = [task for task in config.stream.short_tasks if task < TASKS] or [0] * bool(config.stream.short_tasks)
-    return _with(config, {**data, "data.dataset": "generated", "data.tasks": TASKS, "stream.short_tasks": short})
+    stream = {"stream.short_tasks": short, "stream.sources": config.stream.sources and GENERATED_FRAMES}
+    return _with(config, {**data, **stream, "data.dataset": "generated", "data.tasks": TASKS})
 
 
 def check(config: Config, on_ranks: Callable[[Config], object] | None = None) -> Iterator[Finding]:
