@@ -147,11 +147,11 @@ def test_the_first_command_leaves_a_run_alone_that_has_gone_on(photos):
 def test_tasks_beside_the_folder_that_held_the_first_ones_are_not_passed_over(tmp_path, tiny_root):
     tiny = Tiny(write_classes(tmp_path / "photos", ["01", "02"], [("2026", 5)], side=14), tmp_path)
     run = tiny.train("data.tasks=null", f"data.labelled={tiny_root}")
-    assert [run.encoder_name(task) for task in ("2026/02", "1", 0, "task-001")] == [f"task-00{n}" for n in "1101"]
+    assert [run.encoder_name(task) for task in ("2026-02", "1", 0, "task-001")] == [f"task-00{n}" for n in "1101"]
     for i in range(3):
         write_image(tiny.root / "2027" / "01" / f"{i}.png", [5, i])
     ucl_dist.continue_run(run.path)
-    assert [task["name"] for task in run.results()["tasks"]] == ["2026/01", "2026/02", "2027/01"]
+    assert [task["name"] for task in run.results()["tasks"]] == ["2026-01", "2026-02", "2027-01"]
     with pytest.raises(UserError, match="cannot lose its labels"):
         ucl_dist.continue_run(run.path, "data.labelled=null")
 
