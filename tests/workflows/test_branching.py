@@ -1,5 +1,6 @@
 """A run is a history: it can branch from the end of any task."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -55,13 +56,11 @@ def test_a_sweep_trains_its_first_task_once_and_a_method_that_waits_for_the_seco
 
     table = rows(capsys, "runs")
     assert {row["benchmark"] for row in table} == {"folder_split"}
-    names = sorted(
-        row["method"].replace("model.stem=cifar, model.width=2, ", "").split(", stream.")[0] for row in table
-    )
+    names = sorted(re.sub(r"(model|stream)\.\w+=\w+,? ?", "", row["method"]).replace(", )", ")") for row in table)
     assert names == [
-        "simsiam (optimizer.lr=0.015",
-        "simsiam (task 0 with optimizer.lr=0.015, optimizer.lr=0.001",
-        "simsiam+cassle (task 0 without cassle, optimizer.lr=0.015",
+        "simsiam (optimizer.lr=0.001, task 0 with optimizer.lr=0.015)",
+        "simsiam (optimizer.lr=0.015)",
+        "simsiam+cassle (optimizer.lr=0.015, task 0 without cassle)",
     ]
 
 

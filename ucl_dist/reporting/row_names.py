@@ -72,8 +72,12 @@ def _name_rows(rows: list[Group]) -> None:
             for row in alike:
                 own = {key for key in differing if key in row.identity and not (row.idle and key.startswith(CODE))}
                 row.stem = row.method
-                row.details = {key: _word(row, key) for key in sorted(keys[id(row)] | own)}
-                row.method += _in_brackets(row, sorted(keys[id(row)] | own))
+                row.details = {key: _word(row, key) for key in _in_order(keys[id(row)] | own)}
+                row.method += _in_brackets(row, _in_order(keys[id(row)] | own))
+
+
+def _in_order(keys: set[str]) -> list[str]:
+    return sorted(keys, key=lambda key: (key == LINEAGE, key))
 
 
 def _was_tuned(row: Group, key: str) -> bool:
@@ -124,6 +128,7 @@ def _departures(row: Group) -> set[str]:
     ]
     keys = {key for key in (*row.launch["changes"], *later) if "." in key and " " not in key}
     own = {key for key in keys if identity.get(key, "on") != "on" and not key.startswith(tuple(skipped))}
+    own -= set() if identity.get("model.weights_checksum") else {"model.weights_checksum"}
     return own | ({LINEAGE} if identity.lineage else set())
 
 

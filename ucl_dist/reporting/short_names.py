@@ -8,7 +8,7 @@ from ucl_dist.reporting.groups import Group
 LONGEST = 36  # characters between a name's brackets
 NO_MEMORY = "memory.policy=none"  # the method's name and the memory column say so already
 # These starts of keys tell a reader nothing.
-OBVIOUS = re.compile(r"^(strategies\.|optimizer\.(?=lr|weight_decay)|memory\.(?=capacity|policy))")
+OBVIOUS = re.compile(r"(?<![^ ])(strategies\.|optimizer\.(?=lr|weight_decay)|memory\.(?=capacity|policy))")
 
 
 def shorten(rows: list[Group], variants: dict[str, int]) -> list[str]:

@@ -16,6 +16,7 @@ from ucl_dist.evaluation.records import (
     Scores,
     Summary,
     TaskReport,
+    figure_of,
     row_of,
     summaries,
 )
@@ -161,14 +162,17 @@ def show_results(results: Results) -> None:
         show_scores(results, remarks(results))
 
 
-def show_scores(scores: Scores, notes: Sequence[str] = ()) -> None:
+def show_scores(scores: Scores, notes: Sequence[str] = (), has_start: bool = True) -> None:
+    """A backbone that belongs to no run is its own start, and has only one figure."""
     defined = summaries(scores)
     are_accuracies = all(summary.get("measure", ACCURACY) == ACCURACY for summary in defined.values())
+    own = {ACCURACY: ACCURACY if are_accuracies else "score", "forgetting": "forgetting"} if has_start else {}
+    titles = {**own, "untrained": scores["baseline"]}
     table = Table("protocol", box=box.SIMPLE_HEAD)
-    for title in (ACCURACY if are_accuracies else "score", "forgetting", scores["baseline"]):
+    for title in titles.values():
         table.add_column(title, justify="right")
     for name, one in defined.items():
-        figures = map(percent, (one["accuracy"], one["forgetting"], one["untrained"]))
+        figures = (percent(figure_of(one, key)) for key in titles)
         table.add_row(name, *figures, style="bold" if name == scores["headline"] else None)
     console.print(table)
     console.print(printable("\n".join([f"In percent. {protocol_lines(scores)}.", *notes])))

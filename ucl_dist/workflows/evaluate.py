@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -136,7 +136,9 @@ def score_backbone(presets: Sequence[str], request: Request) -> EncoderScores:
     )
     benchmark = [] if any(kind(name) in ("benchmarks", "file") for name in presets) else ["folder_seq"]
     resolved = resolve([*benchmark, *presets], [*own, *request.overrides], plugins=request.plugins)
-    accept([resolved])
+    accept(
+        [replace(resolved, notes=[note for note in resolved.notes if "objective" not in note])]
+    )  # nothing is trained
     config = request.with_protocols(resolved.config)
     home = config.runs_dir or RUNS.absolute()
     network = Learner(config, Registry(config.plugins), classes=2, tasks=1).encoder
@@ -148,7 +150,7 @@ def score_backbone(presets: Sequence[str], request: Request) -> EncoderScores:
         measured = scoring.score(subject, subject, 0)
         name = re.sub(r"[^\w.-]+", "_", f"{config.model.backbone}-{checksum[:8]}")
         scores = _scores(scoring, data, measured, measured, name, 0, request.on)
-    return _publish(scores, home, data)
+    return _publish(scores, home, data, has_start=False)
 
 
 def _as_one_network(subject: Subject) -> nn.Module:
@@ -175,11 +177,11 @@ def _scores(
     return {**scores, "format": EVALUATION_FORMAT, "encoder": encoder, "on": on and target_of(on), "settings": settings}
 
 
-def _publish(scores: EncoderScores, folder: Path, data: Opened) -> EncoderScores:
+def _publish(scores: EncoderScores, folder: Path, data: Opened, has_start: bool = True) -> EncoderScores:
     asked = identity_hash({**scores["settings"], "on": scores["on"]})
     target = folder / "evaluations" / f"{scores['settings']['data.dataset']}-{scores['encoder']}-{asked}.json"
     if data.encoding.ranks.is_main:
         write_json(target, scores)
-        show_scores(scores)
+        show_scores(scores, has_start=has_start)
         console.print(f"Wrote {target}")
     return scores
