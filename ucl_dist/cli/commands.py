@@ -63,7 +63,7 @@ def tune(options: Namespace) -> int | None:
 
 
 def _queued() -> "list[Identity]":
-    """The experiments of the jobs from this folder that Slurm still has."""
+    """Return the experiments of the jobs from this folder that Slurm still has."""
     from ucl_dist.cluster.queue import Queue, submitted
     from ucl_dist.experiments.identity import Identity
 
@@ -95,7 +95,7 @@ def _run_sweep(cells: "list[Planned]", options: Namespace) -> int | None:
 
 
 def _spawn_cell(options: Namespace, number: int) -> None:
-    """In ranks of its own, which its failure takes with it."""
+    """Train one cell in ranks of its own, which its failure takes with it."""
     received: list[int] = []
     status = spawn(options.procs, [*options.arguments, "--procs", "1", "--cell", str(number)], received)
     if status or received:

@@ -30,7 +30,7 @@ class Checks:
         self._datasets: dict[Path, tuple[object, ...]] = {}
 
     def manifest(self, config: Config) -> Manifest | None:
-        """None if shards have to be built first."""
+        """Return the dataset's manifest, or None if shards have to be built first."""
         data = config.data
         folder = shard_folder(config.data)
         dataset = (data.source, data.labelled, settings_of(data))

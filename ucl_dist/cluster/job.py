@@ -52,11 +52,11 @@ class Job:
             file.write(f"{status}\n{printable(message)}")
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
-        """Submitit asks what to requeue. The run has saved itself already, and resumes by being repeated."""
+        """Tell Submitit what to requeue. The run has saved itself already, and resumes by being repeated."""
         return submitit.helpers.DelayedSubmission(self.next_start())
 
     def next_start(self) -> "Job":
-        """Refuses work that gets nowhere."""
+        """Refuse work that gets nowhere."""
         idle_starts = 0 if self.has_advanced() else self.idle_starts + 1
         if idle_starts >= IDLE_STARTS:
             work = "Building one shard" if self.build else "Starting, or one evaluation,"
@@ -108,7 +108,7 @@ class Job:
             self.note(0, "")
 
     def _score(self, path: str, fields: dict[str, Any]) -> None:
-        """Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
+        """Score a run. Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
         from ucl_dist.workflows.evaluate import Request, rescore
 
         def saved() -> set[str]:

@@ -32,7 +32,7 @@ class Pack:
     jobs: list[Job]  # each at the index of its `place`
 
     def checkpoint(self) -> DelayedSubmission:
-        """Submitit asks what to requeue. A run that never gets anywhere fails here, and the others go on."""
+        """Tell Submitit what to requeue. A run that never gets anywhere fails here, and the others go on."""
         for place, job in self._unended().items():
             try:
                 self.jobs[place] = job.next_start()
@@ -94,7 +94,10 @@ class Pack:
 
 
 def _run_one(place: int) -> None:
-    """In a process that a pack has started. Only the pack may requeue the job, once all of its runs have saved."""
+    """Do one run's work, in a process that a pack has started.
+
+    Only the pack may requeue the job, once all of its runs have saved.
+    """
     submitted = DelayedSubmission.load(submitit.JobEnvironment().paths.submitted_pickle)
     job = cast(Pack, submitted.function).jobs[place]
     signal.signal(signal.SIGUSR2, lambda *_: _leave(job))

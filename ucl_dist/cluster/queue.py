@@ -47,7 +47,7 @@ class Ticket:
         return read_outcome(Path(self.folder), self.name)
 
     def failure_since(self, path: Path) -> str | None:
-        """Its message, if it failed after that file was last written."""
+        """Return its message, if it failed after that file was last written."""
         status, message = self.outcome() or (0, "")
         if status and outcome_file(Path(self.folder), self.name).stat().st_mtime >= path.stat().st_mtime:
             return message
@@ -58,12 +58,12 @@ class Ticket:
 
 
 def work_name(job_id: str, place: int | None) -> str:
-    """What the log and the outcome of a job, or of one of the runs that share it, are named after."""
+    """Return what the log and the outcome of a job, or of one of the runs that share it, are named after."""
     return job_id if place is None else f"{job_id}-run{place}"
 
 
 def log_file(folder: Path, name: str) -> Path:
-    """That of rank 0."""
+    """Return the log of rank 0."""
     return folder / f"{name}_0_log.out"
 
 
@@ -72,7 +72,7 @@ def outcome_file(folder: Path, name: str) -> Path:
 
 
 def read_outcome(folder: Path, name: str) -> tuple[int, str] | None:
-    """The exit status and the message, if a process lived to leave them."""
+    """Return the exit status and the message, if a process lived to leave them."""
     path = outcome_file(folder, name)
     status, newline, message = path.read_text().partition("\n") if path.is_file() else ("", "", "")
     return (int(status), message) if newline else None
@@ -84,7 +84,7 @@ def load_ticket(path: Path) -> Ticket:
 
 
 def submitted() -> list[Ticket]:
-    """From the working folder."""
+    """Return the tickets of the jobs that were submitted from the working folder."""
     return [load_ticket(path) for path in sorted((RUNS / FOLDER / "tickets").glob("*.json"))]
 
 
@@ -105,7 +105,7 @@ class Queue:
 
 
 def largest_array(cluster: str | None) -> int:
-    """The most jobs that the cluster takes in one array. Slurm's default stands in where it cannot be asked."""
+    """Return the most jobs that the cluster takes in one array. Slurm's default stands in where it cannot be asked."""
     settings = ""
     if shutil.which("scontrol"):
         command = ["scontrol", *([f"--clusters={cluster}"] if cluster else []), "show", "config"]
@@ -116,7 +116,7 @@ def largest_array(cluster: str | None) -> int:
 
 
 def _states(cluster: str | None) -> dict[tuple[str, str], str]:
-    """By job id and name."""
+    """Return each job's state, by its id and name."""
     if not shutil.which("squeue"):
         return {}
     command = ["squeue", "--noheader", "--array", "--all", "--states=all", f"--user={os.getuid()}"]

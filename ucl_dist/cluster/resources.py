@@ -71,7 +71,7 @@ class Resources(Section):
 
     @property
     def cluster(self) -> str | None:
-        """The one that jobs go to, if it is not the login node's own."""
+        """Return the cluster that jobs go to, if it is not the login node's own."""
         options = self.other_options
         environment = os.environ
         named = options.get("clusters") or options.get("cluster")
@@ -82,13 +82,13 @@ class Resources(Section):
 
     @property
     def leaves_memory_open(self) -> bool:
-        """Whether the user has said nothing of memory, in any of the ways that sbatch takes."""
+        """Return whether the user has said nothing of memory, in any of the ways that sbatch takes."""
         options = self.other_options.keys() & {"mem", "mem_per_cpu", "mem_per_gpu", "exclusive"}
         variables = [name for name in os.environ if name.startswith(("SBATCH_MEM_PER_", "SBATCH_EXCLUSIVE"))]
         return not (self.mem or options or variables)
 
     def parameters(self, name: str, build: bool = False) -> dict[str, Any]:
-        """For Submitit. The job that builds shards takes one node and no GPU."""
+        """Return Submitit's parameters. The job that builds shards takes one node and no GPU."""
         others = self.other_options
         gpus = 0 if build else self.gpus_per_node
         if self.cluster:
@@ -132,7 +132,7 @@ def _asks_for_gpus(key: str, value: str | bool) -> bool:
 
 
 def is_gpu(resource: str) -> bool:
-    """Whether one item of a list of generic resources is a GPU, or a share of one."""
+    """Return whether one item of a list of generic resources is a GPU, or a share of one."""
     return re.match(r"(gres[/:])?(gpu|shard|mps)\b", resource) is not None
 
 
@@ -144,7 +144,10 @@ def _without_gpus(options: dict[str, str | bool]) -> dict[str, str | bool]:
 
 
 def read_resources(flags: dict[str, Any], site: Path | None) -> Resources:
-    """Flags replace the site's values, except that set-up lines and sbatch options add to them."""
+    """Read the site's defaults and the flags.
+
+    Flags replace the site's values, except that set-up lines and sbatch options add to them.
+    """
     named = site or os.environ.get("UCL_DIST_SITE")
     path = Path(named or "~/.config/ucl-dist/slurm.yaml").expanduser()
     tree = parse_tree(read_text(path), str(path)) if named or path.is_file() else {}

@@ -20,7 +20,7 @@ def copy_package(folder: Path) -> None:
 
 
 def frozen_config(config: Config, folder: Path, gpus: bool) -> str:
-    """JSON that depends on no environment variable, and names copies of the user's plug-ins and class list."""
+    """Return JSON that depends on no environment variable, and names copies of the plug-ins and the class list."""
 
     def copy(path: Path) -> str:
         target = folder / "files" / file_digest(path)[:12] / path.name

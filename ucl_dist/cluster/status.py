@@ -74,7 +74,7 @@ def _as_json(row: StatusRow) -> dict[str, Any]:
 
 
 def _cells(folders: list[Path]) -> Iterator[tuple[Cell, Run | None]]:
-    """Those of the latest sweep come last."""
+    """Yield the cells of the sweeps in these folders, the latest sweep last."""
     files = [path for folder in folders if folder.name == FOLDER for path in folder.glob("*.json")]
     for sweep in map(SweepRecord, sorted(files, key=lambda path: path.stat().st_mtime)):
         try:
@@ -122,7 +122,7 @@ def _first_line(text: str) -> str:
 
 
 def _of_job(ticket: Ticket, queue: Queue) -> StatusRow | None:
-    """One that has no run's folder."""
+    """Return the row of a job that has no run's folder."""
     outcome = ticket.outcome()
     if queue.is_active(ticket):
         return StatusRow(ticket.label, _job_state(ticket, queue), 0, _job_note(ticket))

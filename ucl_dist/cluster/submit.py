@@ -80,7 +80,7 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
 
 
 def submit_to_continue(path: Path, asked: Continuation, resources: Resources, dry_run: bool, wait: bool) -> int:
-    """One job, which also reads the new tasks."""
+    """Submit one job, which also reads the new tasks."""
     home = _home(["ucl-dist", "continue", str(path), *asked.overrides], dry_run)
     run = Run(path.absolute())
     asked.config(run)  # so that a mistake is told now
@@ -121,7 +121,7 @@ def _home(local: Sequence[str], dry_run: bool) -> Path:
 
 
 def _host_gib(runs: Sequence[Run]) -> float:
-    """For a process that works on one of these stored runs."""
+    """Estimate the memory of a process that works on one of these stored runs."""
     encoders = [run.encoder(START) for run in runs]
     return room.host_need(max((path.stat().st_size for path in encoders if path.is_file()), default=0), None) / 2**30
 
@@ -131,7 +131,7 @@ def _pieces(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 
 def _show_costs(runs: Sequence[Planned], resources: Resources, checks: Checks) -> list[Plan]:
-    """On standard error, which leaves a dry run's output a script."""
+    """Print the costs on standard error, which leaves a dry run's output a script."""
     with redirect_stdout(sys.stderr):
         if resources.gpus_per_node:
             log.info("%s", requirements())
@@ -157,7 +157,7 @@ class Submission:
         self._folder = home / f"{datetime.now():%Y%m%d-%H%M%S}-{self._token}"
 
     def script(self, build: bool, after: Sequence[str], runs: int = 1) -> str:
-        """Those of all the arrays that so many runs take."""
+        """Return the scripts of all the arrays that so many runs take."""
         command = f"{PYTHON} -u -m submitit.core._submit {shlex.quote(str(self._folder))}"
         parameters = self._parameters(build, after, runs)
         counts = [len(array) if len(array) > 1 else None for array in self._arrays(range(runs))]
@@ -270,7 +270,7 @@ class Submission:
         return parameters
 
     def _job(self, cells: list[Planned], build: bool) -> tuple[Job, dict[str, Any]]:
-        """With what its ticket says of it."""
+        """Return a job, with what its ticket says of it."""
         configs = [frozen_config(cell.config, self._folder, self._resources.gpus_per_node > 0) for cell in cells]
         first = cells[0]
         of_run = {"label": first.name, "experiment": experiment(first.config), "choices": first.label}
@@ -296,7 +296,7 @@ class Submission:
         return tickets
 
     def _submit_array(self, jobs: Sequence[Job | Pack], parameters: dict[str, Any], build: bool) -> list[str]:
-        """Returns the jobs' ids. If the site refuses the memory that we chose, that is taken out of `parameters`."""
+        """Return the jobs' ids. If the site refuses the memory that we chose, that is taken out of `parameters`."""
         executor = submitit.SlurmExecutor(self._folder, max_num_timeout=REQUEUES, python=PYTHON)
         executor.update_parameters(**parameters)
         kept = _inherited(parameters, build)
@@ -321,7 +321,7 @@ def _packed(jobs: Sequence[Job]) -> Job | Pack:
 
 
 def _inherited(parameters: dict[str, Any], build: bool) -> dict[str, str]:
-    """Of Slurm's variables: where it is, and a user's sbatch defaults, less those that would outrank the script."""
+    """Return Slurm's variables that a job needs: where Slurm is, and sbatch defaults that the script does not set."""
     given = {key for key, value in {**parameters, **parameters["additional_parameters"]}.items() if value is not None}
     names = {"time": "timelimit", "mem": "mem_per_node", "array": "array_inx"}
     ours = {f"SBATCH_{names.get(key, key).replace('-', '_').upper()}" for key in (*given, *RESERVED)}

@@ -26,7 +26,7 @@ _store: Any = None  # rank 0's serves the others for as long as it is referred t
 
 
 def adopt_srun() -> bool:
-    """Whether this is one of several tasks. Accelerate reads no Slurm variable, so each would train alone."""
+    """Return whether this is one of several tasks. Accelerate reads no Slurm variable, so each would train alone."""
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     if "RANK" in os.environ or tasks == 1:
         return False
@@ -43,7 +43,10 @@ def adopt_srun() -> bool:
 
 
 def _typed_into_a_shell() -> bool:
-    """As in `srun -n4 --pty bash`. The tasks of an `srun` from that shell inherit its variables, and no terminal."""
+    """Tell whether this runs in a shell, as under `srun -n4 --pty bash`.
+
+    The tasks of an `srun` from that shell inherit its variables, and no terminal.
+    """
     if "SLURM_PTY_PORT" not in os.environ:
         return False
     process = psutil.Process()

@@ -12,5 +12,5 @@ class History(Section):
     """The task at whose end the branch begins. `--task` sets it."""
     size: str | None = None
     """The size preset of the command that launched the run. The command sets it, and tables name it."""
-    changes: tuple[str, ...] = ()
+    changes: tuple[str, ...] | None = None
     """The keys that the user set in that command. The command sets it, and tables name those keys."""

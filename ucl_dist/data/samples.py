@@ -34,27 +34,27 @@ class Samples:
 
     @property
     def columns(self) -> int:
-        """The groups of test images that are scored apart."""
+        """Return the groups of test images that are scored apart."""
         return len(self.train) if self.tasks_own_classes else len(self.groups or [""])
 
     @property
     def labelled(self) -> bool:
-        """Whether the training images have labels."""
+        """Return whether the training images have labels."""
         return bool(self.labels[self.train[0][0]] != UNLABELLED)
 
     @cached_property
     def task_classes(self) -> list[list[int]] | None:
-        """The labels of each task, if tasks have classes of their own."""
+        """Return the labels of each task, if tasks have classes of their own."""
         return [np.unique(self.labels[ids]).tolist() for ids in self.train] if self.tasks_own_classes else None
 
     @cached_property
     def within_task(self) -> bool:
-        """Whether every task has classes of its own to tell apart."""
+        """Return whether every task has classes of its own to tell apart."""
         return all(len(labels) > 1 for labels in self.task_classes or [[]])
 
     @property
     def scored(self) -> str:
-        """A hash of all that scoring sees, wherever it lies among the ids."""
+        """Return a hash of all that scoring sees, wherever it lies among the ids."""
         by_id = [self.labels, self.tasks, *([] if self.hashes is None else [self.hashes])]
         return digest([self.classes, self.groups, [x[ids].tolist() for x in by_id for ids in (self.bank, self.test)]])
 
@@ -72,7 +72,7 @@ class Samples:
         return self.tasks[ids] if self.tasks_own_classes or self.groups else np.zeros_like(ids)
 
     def by_column(self, ids: np.ndarray) -> list[np.ndarray]:
-        """Ascending ids of one split."""
+        """Split the ascending ids of one split by their column."""
         return np.split(ids, np.searchsorted(self.column_of(ids), np.arange(1, self.columns)))
 
 
@@ -84,7 +84,10 @@ SubsetSampler = Callable[[np.ndarray, np.ndarray, np.ndarray, list[str], int, st
 def by_class(
     ids: np.ndarray, groups: np.ndarray, tasks: np.ndarray, names: list[str], seed: int, purpose: str
 ) -> list[np.ndarray]:
-    """A class's order depends on its own name and images alone. Each task holds out its own validation images."""
+    """A class's order depends on its own name and images alone.
+
+    Each task holds out its own validation images.
+    """
     shuffled = []
     for group in grouped(ids, groups):
         lots = generator(seed, f"{purpose} {names[groups[group[0]]]}").random(len(group))
@@ -94,7 +97,7 @@ def by_class(
 
 
 def grouped(ids: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
-    """A group for each key, in which the ids keep their order."""
+    """Return a group for each key, in which the ids keep their order."""
     ids = ids[np.argsort(keys[ids], kind="stable")]
     return np.split(ids, np.flatnonzero(np.diff(keys[ids])) + 1)
 

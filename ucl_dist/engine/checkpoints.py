@@ -147,12 +147,12 @@ class Checkpoints:
         return read(path)
 
     def newest_state(self) -> dict[str, Any] | None:
-        """For looking on: unlike `newest`, it moves no file."""
+        """Read the newest position. Unlike `newest`, this moves no file."""
         listed = self._listed()
         return read(listed[-1][0])[1] if listed else None
 
     def newest(self) -> Stored | None:
-        """The newest that is whole. Damaged ones after it are set aside."""
+        """Read the newest checkpoint that is whole. Damaged ones after it are set aside."""
         damaged: list[Path] = []
         for path, match in reversed(self._listed()):
             if not file_digest(path).startswith(match[3]):

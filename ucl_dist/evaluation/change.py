@@ -24,7 +24,7 @@ def unpacked(text: str, count: int) -> np.ndarray:
 
 
 def paired(gains: np.ndarray, columns: np.ndarray) -> Change:
-    """The change in accuracy, as a mean over columns, with a normal interval. An image's gain is 1, 0 or -1."""
+    """Return the change in accuracy, as a mean over columns, with a normal interval. An image's gain is 1, 0 or -1."""
     sizes = np.bincount(columns)
     weights = 100 / (sizes[columns] * np.count_nonzero(sizes))
     change = float(weights @ gains)

@@ -22,7 +22,7 @@ class Bank:
     ids: np.ndarray  # ascending
 
     def between(self, first: int, last: int) -> "Bank":
-        """The share with ids from `first` to `last`, without a copy."""
+        """Return the share with ids from `first` to `last`, without a copy."""
         start, stop = np.searchsorted(self.ids, [first, last + 1])
         return Bank(self.features[start:stop], self.ids[start:stop])
 
@@ -36,7 +36,7 @@ def predict(
     ranks: Ranks,
     poll: Callable[[], None] = lambda: None,
 ) -> np.ndarray:
-    """The label with the largest sum of exp(cosine / temperature) among each unit query's k nearest.
+    """Return the label with the largest sum of exp(cosine / temperature) among each unit query's k nearest.
 
     All ranks pass the same queries. `labels` is by id. Of equally near images, lower ids come first.
     """
@@ -60,7 +60,7 @@ def predict(
 
 
 def _nearest(queries: Tensor, features: Tensor, ids: Tensor, k: int, buffer: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and ids, [queries, k], padded with -inf. Rounding to fp32 makes copies of an image tie."""
+    """Return the cosines and ids, [queries, k], padded with -inf. Rounding to fp32 makes copies of an image tie."""
     cosines = queries.new_full((len(queries), k), -torch.inf, dtype=torch.float32)
     neighbours = ids.new_zeros(len(queries), k)
     for rows, row_ids in zip(features.split(BANK_ROWS), ids.split(BANK_ROWS), strict=True):
@@ -82,5 +82,5 @@ def _best(cosines: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def unit_(features: Tensor) -> Tensor:
-    """In place, since a bank may fill most of the device."""
+    """Normalise the rows in place, since a bank may fill most of the device."""
     return F.normalize(features, dim=1, out=features)

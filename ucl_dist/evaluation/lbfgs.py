@@ -46,7 +46,7 @@ def minimise(
 
 
 def _times_inverse_hessian(gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-    """The two-loop recursion."""
+    """Find the next direction by the two-loop recursion."""
     if not history:
         return gradient / gradient.norm().clamp(min=1)
     vector = gradient.clone()

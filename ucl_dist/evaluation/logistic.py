@@ -27,7 +27,7 @@ ITERATIONS = 3000
 def predict(
     queries: Tensor, bank: Bank, labels: np.ndarray, ranks: Ranks, poll: Callable[[], None] = lambda: None
 ) -> np.ndarray:
-    """A label of the bank's for each query. All ranks pass the same queries. `labels` is by id."""
+    """Return a label of the bank's for each query. All ranks pass the same queries. `labels` is by id."""
     problem = _Problem(bank, labels, ranks, poll)
     weights = _solve(problem, ranks).to(queries.dtype)
     chosen = [(problem.standardised(rows) @ weights[:-1] + weights[-1]).argmax(1) for rows in queries.split(ROWS)]
@@ -68,7 +68,7 @@ class _Problem:
         return self._features.new_zeros(len(self._centre) + 1, len(self.classes), dtype=torch.float64)
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """For the main rank's `weights`."""
+        """Work them out for the main rank's `weights`."""
         self._poll()
         weights = self._ranks.from_main(weights)
         rounded = weights.to(self._features.dtype)
@@ -117,7 +117,7 @@ def _solve(problem: _Problem, ranks: Ranks) -> Tensor:
 
 
 def _whitening(correlation: Tensor, problem: _Problem) -> Tensor:
-    """A basis for the weights in which the loss is nearly round, so that the solver needs far fewer steps."""
+    """Return a basis for the weights in which the loss is nearly round, so that the solver needs far fewer steps."""
     curvature = 0.01 / len(problem.classes)  # of the cross-entropy in one logit, roughly
     variances, directions = torch.linalg.eigh(F.pad(correlation.cpu(), (0, 1, 0, 1)).fill_diagonal_(1))
     return (directions * (curvature * variances.clamp(min=0) + problem.penalty).rsqrt()).to(correlation.device)

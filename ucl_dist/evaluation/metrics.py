@@ -30,7 +30,7 @@ def _difference(a: float | None, b: float | None) -> float | None:
 
 
 def forgetting(matrix: Sequence[Row], over: Sequence[int] | None = None) -> float | None:
-    """Cheng et al., equation 14: a task's best score in any row less its last, over all tasks but the last.
+    """Follow Cheng et al.'s equation 14: a task's best score in any row less its last, over all but the last task.
 
     `over` names other columns.
     """
@@ -40,7 +40,7 @@ def forgetting(matrix: Sequence[Row], over: Sequence[int] | None = None) -> floa
 
 
 def forgetting_since_learned(matrix: Sequence[Row]) -> float | None:
-    """Chaudhry et al., 2018: a task's best score from its own row to the last but one, less its last score.
+    """Follow Chaudhry et al.: a task's best score from its own row to the last but one, less its last score.
 
     It is the mean over all tasks but the last, and is negative where later tasks help.
     """

@@ -1,4 +1,4 @@
-"""What a user had changed in a run whose release did not record that. It is worked out from today's presets."""
+"""What a user had changed in a run that has no record of that. It is worked out from today's presets."""
 
 from contextlib import suppress
 from functools import cache

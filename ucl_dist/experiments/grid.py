@@ -37,7 +37,7 @@ class Planned:
 
     @cached_property
     def key(self) -> str:
-        """The same for two commands that ask for the same weights in the same place, however they score them."""
+        """Return a hash that two commands share if they ask for the same weights in the same place."""
         config = self.config
         data = config.data.model_dump(mode="json", exclude={"workers", "download", "split_seed", "validation"})
         places = [str(path) for path in (shard_folder(config.data), config.run_dir, config.runs_dir)]

@@ -184,7 +184,7 @@ def _keep_cropping(stack: Stack, network: Network, registry: "Registry", layer: 
 
 
 def _normalise(stack: Stack, registry: "Registry") -> None:
-    """As the user says, or else as the weights record, or else as the architecture's published weights were."""
+    """Normalise as the user says, or else as the weights record, or else as the published weights were."""
     spec = _spec(stack)
     stated = [key for key, layer in stack.sources.items() if layer.kind in ("file", "command", "weights")]
     if not set(NORMALISATION) <= set(stated):

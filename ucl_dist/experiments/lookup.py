@@ -110,19 +110,22 @@ def check_data(config: Config, manifest: Manifest) -> None:
 
 
 def _runs_in(home: Path) -> list[Run]:
-    """Not at any depth: each run of a sweep looks, and runs hold many files."""
+    """List the runs near the top of a folder. Each run of a sweep looks, and runs hold many files."""
     patterns = ("run.json", "*/run.json", "*/*/run.json")
     return [Run(marker.parent) for pattern in patterns for marker in sorted(home.glob(pattern))]
 
 
 def _is_alike(stored: Identity, identity: Identity) -> bool:
-    """Whether they are worth comparing. A run.json that lacks these is not ours."""
+    """Return whether they are worth comparing. A run.json that lacks these is not ours."""
     keys = ("seed", "data.dataset", "stream.mode", "objective.name")
     return all(stored.get(key) == identity[key] for key in keys)
 
 
 def _record(run: Run, strict: bool) -> Record | None:
-    """None if there is no run yet. Unless `strict`, also if the folder is damaged or someone else's."""
+    """Return the record, or None if there is no run yet.
+
+    Unless `strict`, it is also None if the folder is damaged or someone else's.
+    """
     try:
         if run.exists:
             return _cached_record(run.path, file_stamp(run.path / "run.json"))

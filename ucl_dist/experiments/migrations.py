@@ -296,7 +296,7 @@ def as_today(run: Record, config: Config, today: Identity, scoring: Keys | None)
 
 
 def _text_of(key: str, config: Config) -> str | None:
-    """The hash of the plug-in file that now defines a part."""
+    """Return the hash of the plug-in file that now defines a part."""
     from ucl_dist.experiments.registry import TITLES, Registry
 
     kind, _, name = key.removeprefix(CODE).rpartition(" ")

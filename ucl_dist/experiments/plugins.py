@@ -27,7 +27,10 @@ class Plugin:
 
     @cached_property
     def files(self) -> dict[str, Path]:
-        """By their paths within a folder that they can be imported from. The plug-in's own comes first."""
+        """Return its files, by their paths within a folder that they can be imported from.
+
+        The plug-in's own comes first.
+        """
         found = {self.path.name: self.path}
         roots = [self.path.parent, *_local_folders()]
         unread = [self.path.name]
@@ -43,7 +46,7 @@ class Plugin:
 
     @cached_property
     def package_imports(self) -> list[str]:
-        """The dotted names that its files import from ucl-dist."""
+        """Return the dotted names that its files import from ucl-dist."""
         names = [
             name for file, path in self.files.items() for name in imports_in(_parsed(path), Path(file).parent.parts)
         ]
@@ -55,12 +58,12 @@ class Plugin:
 
     @cached_property
     def code_digest(self) -> str:
-        """The same for the same code, whatever its comments, docstrings and layout, and the plug-in's file name."""
+        """Return a hash of the code, without its comments, docstrings and layout, or the plug-in's file name."""
         own, *imported = ((name, _code(path)) for name, path in self.files.items())
         return digest([own[1], dict(imported)])
 
     def copy_into(self, folder: Path) -> Path:
-        """Returns the copy of the plug-in's own file, which finds the copies of its modules beside it."""
+        """Return the copy of the plug-in's own file, which finds the copies of its modules beside it."""
         home = folder / self.text_digest[:12]
         for name, path in self.files.items():
             if not (home / name).exists():
@@ -145,7 +148,7 @@ def _debugs(line: ast.stmt) -> bool:
 
 
 def imports_in(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:
-    """Every dotted name that may be a module, in parts. `package` is the one that the file is in."""
+    """Return every dotted name that may be a module, in parts. `package` is the one that the file is in."""
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -158,7 +161,7 @@ def imports_in(tree: ast.Module, package: tuple[str, ...]) -> list[list[str]]:
 
 
 def _module_files(name: list[str], roots: list[Path]) -> dict[str, Path]:
-    """Of a module and of the packages that it is in, from the first root that has any."""
+    """Find the files of a module and of the packages that it is in, from the first root that has any."""
     stems = ["/".join(name[:length]) for length in range(1, len(name) + 1)]
     candidates = [file for stem in stems for file in (f"{stem}.py", f"{stem}/__init__.py")]
     for root in roots:
@@ -169,7 +172,7 @@ def _module_files(name: list[str], roots: list[Path]) -> dict[str, Path]:
 
 
 def _local_folders() -> list[Path]:
-    """Python's path, less its own library and the folders that packages are installed in."""
+    """Return Python's path, less its own library and the folders that packages are installed in."""
     folders = [Path(entry).absolute() for entry in sys.path]
     return [folder for folder in folders if not _holds_installed_code(folder)]
 

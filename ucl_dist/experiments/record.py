@@ -45,7 +45,7 @@ class Record(TypedDict):
     scoring: Keys  # that the run began with
     plugins: list[str]  # the copies of its plug-ins, within its folder
     starts: list[Start]
-    launch: Launch | None  # None where an earlier release did not record it
+    launch: Launch | None  # None for a run of an earlier release, or of a file without presets
     origin: Origin | None
     pauses: list[int]  # the tasks before which the stream had ended once
     is_as_if_unbroken: bool  # whether those pauses cut no batch short

@@ -54,7 +54,7 @@ class BusyError(UserError):
 
 
 def target_of(on: str) -> str:
-    """What `--on` names, however a path is spelled."""
+    """Return what `--on` names, however a path is spelled."""
     return on if on in layouts.built_in() else str(Path(on).expanduser().resolve())
 
 
@@ -123,12 +123,14 @@ class Run:
 
     @property
     def inherited(self) -> Path:
-        """The hashes of the images that its starting weights were trained on, where a run or an export knows them."""
+        """Return the hashes of the images that its starting weights were trained on, where a run or an export knows
+        them.
+        """
         return self.path / "inherited.npy"
 
     @property
     def data(self) -> Path:
-        """A copy of its dataset's manifest, which outlasts the images."""
+        """Return the path of a copy of its dataset's manifest, which outlasts the images."""
         return self.path / "data.json"
 
     @property
@@ -151,7 +153,7 @@ class Run:
         return "unknown" if locked is None else "stopped"
 
     def cause(self) -> str:
-        """Of its failure, after the line that names the rank: a message's first line, or a traceback's last."""
+        """Return the cause of its failure: a message's first line, or a traceback's last."""
         lines = read_text(self.error).strip().splitlines()[1:] if self.error.exists() else []
         return (lines[-1] if lines[0].startswith("Traceback") else lines[0]) if lines else ""
 
@@ -223,7 +225,7 @@ class Run:
         return name
 
     def _best(self) -> str | int:
-        """By the headline accuracy. The start counts too, and of equals the later wins."""
+        """Find the best encoder by the headline accuracy. The start counts too, and of equals the later wins."""
         results = self.results()
         if results["headline"] is None:
             raise UserError(f"{self.path} has no labels, so no encoder is known to be the best. Take the last.")
@@ -247,7 +249,7 @@ class Run:
         return data
 
     def config_tree(self) -> Tree:
-        """config.yaml, with this folder's place and its copies of plug-ins in the place of paths that may have gone."""
+        """Read config.yaml, with this folder and its copies of plug-ins in the place of paths that may have gone."""
         tree = migrations.config_tree(self._written_config())
         tree["run_dir"] = None
         tree.get("history", {}).update(run=None, task=None)  # it has what it needed of the run that it branched from
@@ -329,7 +331,7 @@ class Run:
         return cast(EncoderScores, stored) if is_current else migrations.encoder_scores(stored, self.record())
 
     def write_results(self, results: Results) -> None:
-        """Those of another scoring are kept beside them."""
+        """Write results.json. The results of another scoring are kept beside it."""
         earlier = self.results() if self.finished else results
         if differences(earlier["scoring"], results["scoring"]):
             write_json(self.path / "scores" / f"{identity_hash(earlier['scoring'])}.json", earlier)
@@ -337,7 +339,7 @@ class Run:
         self.alarm.unlink(missing_ok=True)
 
     def metrics(self, every: int = 1) -> list[dict[str, Any]]:
-        """The log's whole lines, or one in `every` of them."""
+        """Return the log's whole lines, or one in `every` of them."""
         path = self.log
         if not path.is_file():
             return []
@@ -358,7 +360,7 @@ class Run:
         return next(filter(None, map(_logged, reversed(lines))), None)
 
     def progress(self) -> float:
-        """The share of the stream that has been trained on."""
+        """Return the share of the stream that has been trained on."""
         line = self.last_line()
         return line["progress"] if line else 0.0
 
@@ -366,7 +368,7 @@ class Run:
         """Record what the run is, and one more `start` with what it runs on. Scoring a finished run is none."""
         copies = [Plugin(path).copy_into(self.path / "plugins") for path in config.plugins]
         record["identity"] = with_marks(identity, record)
-        record["launch"] = record["launch"] and _launch(config)
+        record["launch"] = _launch(config)
         record["plugins"] = [str(copy.relative_to(self.path)) for copy in copies]
         if start:
             record["starts"].append(start)
@@ -384,11 +386,12 @@ class Run:
 def first_record(config: Config, identity: Identity, scoring: Keys) -> Record:
     record = new_record(identity_hash(identity), identity, scoring)
     record["tracker_id"] += f"-{secrets.token_hex(4)}"  # a tracker drops the steps that it has had
-    return {**record, "launch": _launch(config)}
+    return record
 
 
-def _launch(config: Config) -> Launch:
-    return {"size": config.history.size, "changes": list(config.history.changes)}
+def _launch(config: Config) -> Launch | None:
+    changes = config.history.changes
+    return None if changes is None else {"size": config.history.size, "changes": list(changes)}
 
 
 def _logged(line: bytes) -> dict[str, Any] | None:
@@ -400,7 +403,7 @@ def _logged(line: bytes) -> dict[str, Any] | None:
 
 
 def folders_below(paths: list[Path]) -> Iterator[Path]:
-    """Those that are named and those at any depth in them, through links too, each once."""
+    """Yield the folders that are named and those at any depth in them, through links too, each once."""
     seen = set()
     for path in paths:
         if not path.is_dir():

@@ -12,7 +12,7 @@ from ucl_dist.runtime.locks import is_locked
 
 
 def status_of(run: Run) -> dict[str, Any]:
-    """docs/continuing.md describes the entries."""
+    """Return a run's state. docs/continuing.md describes the entries."""
     run.record()  # which says so if this is no run at all
     status: dict[str, Any] = {
         "run": str(run.path),

@@ -32,6 +32,6 @@ def write_choices(home: Path, choices: Sequence[Choice]) -> None:
 
 
 def read_choices(home: Path) -> list[Choice]:
-    """The newest first."""
+    """Read the choices, the newest first."""
     paths = sorted(home.glob(f"{FOLDER}/*.json"), key=lambda path: -path.stat().st_mtime)
     return [Choice(**entry) for path in paths for entry in read_json(path, FORMAT)["choices"]]

@@ -43,7 +43,7 @@ Entry = tuple[Run, Record, Identity, Scored | None]  # a run under one scoring, 
 def compare(
     runs: Sequence[Run], protocol: str | None = None, on: str | None = None, validation_only: bool = False
 ) -> list[Group]:
-    """With `on`, the scores are those that `ucl-dist eval --on` left for each run's last encoder."""
+    """Group the runs. With `on`, the scores are those that `ucl-dist eval --on` left for each run's last encoder."""
     entries: list[Entry] = []
     for run in runs:
         try:

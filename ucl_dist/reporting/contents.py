@@ -39,7 +39,10 @@ class Cell(NamedTuple):
 
 
 def columns_of(rows: Sequence[Group], options: Options) -> list[str]:
-    """Where the protocol itself changes along the stream, the starting encoder's figure follows each."""
+    """Choose the columns.
+
+    Where the protocol itself changes along the stream, the starting encoder's figure follows each.
+    """
 
     def exists(key: str) -> bool:
         return any(row.by_seed(key) for row in rows)
@@ -87,7 +90,7 @@ def rounded_count(count: float | None) -> str:
 
 
 def remarks_on(row: Group, keys: Sequence[str]) -> list[str]:
-    """Its protocol, how it was tuned, and why a figure or a name is missing."""
+    """Return its protocol, how it was tuned, and why a figure or a name is missing."""
     missing = [
         f"{key.replace('_', ' ')} is undefined, since {why}" for key, why in row.undefined.items() if key in keys
     ]
@@ -108,7 +111,7 @@ def _tuning(row: Group) -> list[str]:
 
 
 def notes_on(groups: Sequence[Group], options: Options, for_paper: bool) -> list[str]:
-    """The protocol of every figure, and the source of every published one."""
+    """Return the protocol of every figure, and the source of every published one."""
 
     def names(row: Group) -> tuple[str, str]:
         return (row.benchmark_title, row.title) if for_paper else (row.benchmark, row.label)

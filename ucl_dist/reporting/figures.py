@@ -96,7 +96,7 @@ def score_curves(evaluations: list[Evaluation], names: list[str], baseline: str)
 
 
 def step_curves(evaluations: list[Evaluation], lines: Lines, series: dict[str, list[float | None]]) -> Figure:
-    """One panel for each series, which has a value or None for each line of the log."""
+    """Return one panel for each series, which has a value or None for each line of the log."""
     figure, axes = panels(len(series), height=2.6)
     steps = np.array([line["step"] for line in lines], dtype=float)
     for panel, (title, values) in zip(axes, series.items(), strict=True):

@@ -70,7 +70,7 @@ class Group:
 
     @property
     def idle(self) -> list[str]:
-        """The strategies that acted in none of the runs."""
+        """Return the strategies that acted in none of the runs."""
         lists = [results["idle"] for results in self.results]
         return [name for name in (lists or [[]])[0] if all(name in other for other in lists)]
 
@@ -86,7 +86,7 @@ class Group:
 
     @property
     def memory(self) -> int:
-        """How many images its replay memory can hold."""
+        """Return how many images its replay memory can hold."""
         return self.identity["memory.capacity"] if self.identity.has_memory else 0
 
     @property

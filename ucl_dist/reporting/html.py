@@ -41,7 +41,7 @@ SCORES = ("accuracy", "untrained", "forgetting", "backward_transfer", "forward_t
 
 
 def write_report(run: Run, results: Results) -> None:
-    """Of a finished run."""
+    """Write the page of a finished run."""
     counts = f"{results['steps']:,} steps, {results['crops']:,} crops, {results['precision']}"
     backward = (
         ""
@@ -66,7 +66,7 @@ def write_report(run: Run, results: Results) -> None:
 
 
 def write_progress(run: Run, evaluations: list[Evaluation], state: str) -> None:
-    """Of a run that has not finished, with the evaluations that it has had."""
+    """Write the page of a run that has not finished, with the evaluations that it has had."""
     last = run.last_line() or {"step": 0, "progress": 0}
     baseline = "pretrained" if run.identity().is_pretrained else "untrained"
     body = [

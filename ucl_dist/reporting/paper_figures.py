@@ -110,7 +110,7 @@ def _bars(axes: Axes, rows: list[Group], looks: list[Look], key: str) -> None:
 
 
 def _curves(axes: Axes, rows: list[Group], looks: list[Look], against: str) -> None:
-    """In the bars' colours, from the starting encoder on."""
+    """Draw the curves in the bars' colours, from the starting encoder on."""
     key = AXES[against]
     for row, (colour, marker) in zip(rows, looks, strict=True):
         if not _has_curve(row):

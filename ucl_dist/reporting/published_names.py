@@ -47,7 +47,9 @@ def in_published_words(text: str) -> str:
 
 
 def arranged(groups: list[Group], file: Path) -> list[Group]:
-    """Each line of the file is `NAME: TITLE`, for a row or a benchmark. Those that it names come first, in its order.
+    """Each line of the file is `NAME: TITLE`, for a row or a benchmark.
+
+    Those that it names come first, in its order.
 
     A name is the CSV's or the console's, or lacks the brackets, which then stay.
     Without a title, the published one stays.
@@ -83,7 +85,7 @@ def _repeated(groups: list[Group]) -> list[tuple[str, str]]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """The presets' names, and whatever follows them."""
+    """Return the presets' names, and whatever follows them."""
     head, space, rest = name.partition(" ")
     return head, space + rest
 
@@ -101,7 +103,7 @@ def _of_method(name: str, identity: Identity) -> str:
 
 @cache
 def _strategies_in(preset: str) -> set[str]:
-    """That it switches on, under any condition."""
+    """Return the strategies that a preset switches on, under any condition."""
     keys = [f".{key}" for layer in preset_layers(preset) for key in flatten(layer.keys)]
     return {name for key in keys for name in re.findall(r"\.strategies\.(\w+)", key)}
 

@@ -123,7 +123,7 @@ def task_table(results: Results) -> tuple[list[str], list[list[str]]]:
 
 
 def remarks(results: Results) -> list[str]:
-    """What a reader of these scores must know."""
+    """Return what a reader of these scores must know."""
     lines = [alarm_line(results["tasks"][-1])] if results["alarm"] else []
     scores = summaries(results)[results["headline"]] if results["headline"] else {}
     undefined = scores.get("undefined", {})

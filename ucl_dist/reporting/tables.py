@@ -74,7 +74,7 @@ class SideBySide:
 
 
 def _side_by_side(groups: Sequence[Group], options: Options, with_seeds: bool) -> SideBySide:
-    """Without `with_seeds`, a count that all rows share goes into the notes."""
+    """Put the benchmarks side by side. Without `with_seeds`, a count that all rows share goes into the notes."""
     counts = {cell.text for cell in column("seeds", groups)}
     is_shared = not with_seeds and len(counts) == 1 and not any(group.unfinished for group in groups)
     in_order = sorted(groups, key=lambda group: (group.place, group.sort_key))
@@ -113,7 +113,7 @@ def markdown(groups: Sequence[Group], options: Options) -> str:
 
 
 def latex(groups: Sequence[Group], options: Options) -> str:
-    """Needs booktabs. With graphicx, a table that is too wide shrinks to fit."""
+    """Return a table that needs booktabs. With graphicx, a table that is too wide shrinks to fit."""
 
     def text(words: str) -> str:
         return printable(words).translate(str.maketrans(LATEX))
@@ -160,7 +160,7 @@ def latex(groups: Sequence[Group], options: Options) -> str:
 
 
 def comma_separated(groups: Sequence[Group], options: Options) -> str:
-    """One row for each group, with every score unrounded."""
+    """Return one row for each group, with every score unrounded."""
 
     def text(cell: str) -> str:
         return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell  # no formula

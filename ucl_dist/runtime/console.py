@@ -5,15 +5,17 @@ import logging
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 LINE_SECONDS = 15.0  # between plain progress lines
+DRAW_SECONDS = 0.5  # between two drawings of a progress bar
 SILENT_SECONDS = 60.0  # the longest that anything waits without a word
 
 # Markup and emoji are off because paths and class names are users' text.
@@ -40,7 +42,7 @@ def printable(text: str) -> str:
 
 
 def show_messages(show: bool) -> None:
-    """Of several processes, one speaks."""
+    """Let this process speak or not. Of several processes, one speaks."""
     console.quiet = not show
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a letter of a user's names
@@ -67,9 +69,20 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         return
     columns = [TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn()]
     columns += [TimeRemainingColumn(), TextColumn("{task.fields[note]}", markup=False)]
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as display:
+    # It is drawn only as the work moves on, and leaves the output alone, so that a debugger's prompt can be used.
+    quiet: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, console=console, transient=True, **quiet) as display:
+        console.show_cursor()
         task = display.add_task(title, total=total, completed=done, note="")
-        yield lambda amount, note="": display.update(task, advance=amount, note=note)
+        drawn = 0.0
+
+        def advance(amount: int, note: str = "") -> None:
+            nonlocal drawn
+            is_due = time.monotonic() - drawn >= DRAW_SECONDS
+            display.update(task, advance=amount, note=note, refresh=is_due)
+            drawn = time.monotonic() if is_due else drawn
+
+        yield advance
 
 
 @contextmanager
@@ -88,7 +101,7 @@ def watchdog(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
         nonlocal patience
         while not ended.wait(SILENT_SECONDS / 10):
             waited = time.monotonic() - since
-            if waited >= patience:
+            if waited >= patience and not _is_debugging():
                 patience = 2 * waited
                 print(f"For {timedelta(seconds=round(waited))}: {printable(describe())}", file=sys.stderr, flush=True)
 
@@ -99,6 +112,11 @@ def watchdog(describe: Callable[[], str]) -> Iterator[Callable[[], None]]:
     finally:
         ended.set()
         watcher.join()
+
+
+def _is_debugging() -> bool:
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return any(frame.f_globals.get("__name__") in ("bdb", "pdb") for frame, _ in frames)
 
 
 def _lines(title: str, total: int | None, first: int) -> Callable[..., None]:

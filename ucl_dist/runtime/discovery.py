@@ -7,6 +7,6 @@ from types import ModuleType
 
 
 def modules_in(package: str) -> Iterator[ModuleType]:
-    """Each file of a package, imported, in order of name."""
+    """Return each file of a package, imported, in order of name."""
     for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
         yield importlib.import_module(f"{package}.{found.name}")

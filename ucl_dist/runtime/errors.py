@@ -20,7 +20,7 @@ class UserError(RunError):
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
-    """An error that names the nearest valid `kind`, also when `name` is only in the wrong section."""
+    """Return an error that names the nearest valid `kind`, also when `name` is only in the wrong section."""
     choices = sorted(valid)
     moved = [choice for choice in choices if choice.rpartition(".")[2] == name.rpartition(".")[2]]
     close = difflib.get_close_matches(name, choices, n=1, cutoff=0.85)

@@ -13,7 +13,10 @@ MEMBERSHIPS = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """Those that this process may use. Under Slurm, or a container's quota, that is fewer than the machine has."""
+    """Count the cores that this process may use.
+
+    Under Slurm, or a container's quota, that is fewer than the machine has.
+    """
     counts = [len(os.sched_getaffinity(0))]
     for group in _groups("cpu"):
         match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
@@ -23,7 +26,7 @@ def cores() -> int:
 
 
 def host_bytes() -> int:
-    """The machine's memory, or less where Slurm or a container sets a limit."""
+    """Return the machine's memory, or less where Slurm or a container sets a limit."""
     limits = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]
     for group in _groups("memory"):
         limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
@@ -31,7 +34,7 @@ def host_bytes() -> int:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and of those above it, since any of them may set a limit."""
+    """Return the folders of this process's control group and of those above it, since any of them may set a limit."""
     with suppress(OSError):
         for line in MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -43,7 +46,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Empty if a file is missing, or says "max"."""
+    """Read a cgroup's numbers. There are none if a file is missing, or says "max"."""
     try:
         return [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):

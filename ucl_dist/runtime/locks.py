@@ -70,7 +70,7 @@ def _take(descriptor: int, path: Path, refusal: str | None) -> str | None:
 
 
 def is_locked(path: Path) -> bool | None:
-    """None where that cannot be known."""
+    """Return whether a process holds the lock, or None where that cannot be known."""
     try:
         with path.open("rb") as file:
             answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, WHOLE_FILE)

@@ -22,13 +22,13 @@ POLL_SECONDS = 0.05
 
 
 def stopping_signals() -> list[signal.Signals]:
-    """Those on which a run saves and ends. Under nohup, a hang-up is none."""
+    """Return the signals on which a run saves and ends. Under nohup, a hang-up is none."""
     hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGUSR2, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 def open_store() -> Any:
-    """PyTorch's rendezvous on a port that is free, for ranks that have `store_environment`."""
+    """Open PyTorch's rendezvous on a port that is free, for ranks that have `store_environment`."""
     from torch.distributed import TCPStore
 
     return TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
@@ -75,11 +75,14 @@ class Children:
 
     @property
     def overdue(self) -> bool:
-        """Whether they were told to stop, and have had their time to."""
+        """Return whether they were told to stop, and have had their time to."""
         return time.monotonic() > self._deadline
 
     def ended(self) -> list[subprocess.Popen[bytes]]:
-        """Those that have ended since the last call. A frozen one never acts on a signal, so it is killed in time."""
+        """Return the processes that have ended since the last call.
+
+        A frozen one never acts on a signal, so it is killed in time.
+        """
         if self.overdue:
             self._kill()
         ended = [process for process in self._running if process.poll() is not None]
@@ -103,7 +106,7 @@ class Children:
 
 
 def ending(status: int) -> str:
-    """How a process ended, as the rest of a sentence about it."""
+    """Return how a process ended, as the rest of a sentence about it."""
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
 
 

@@ -9,12 +9,12 @@ RUNS_ON_GPU = "UCL_DIST_RUNS_ON_GPU"
 
 
 def runs_on_host() -> int:
-    """How many runs share this one's machine, itself included."""
+    """Return how many runs share this one's machine, itself included."""
     return int(os.environ.get(RUNS_ON_HOST, 1))
 
 
 def runs_on_gpu() -> int:
-    """How many runs share this one's GPU, itself included."""
+    """Return how many runs share this one's GPU, itself included."""
     return int(os.environ.get(RUNS_ON_GPU, 1))
 
 
@@ -34,7 +34,7 @@ def shares(runs: int, gpus: int = 1, ranks: int = 1) -> list[dict[str, str]]:
 
 
 def _showing(gpus: Sequence[int]) -> dict[str, str]:
-    """The variable that shows a process only these of the GPUs that this one sees."""
+    """Return the variable that shows a process only these of the GPUs that this one sees."""
     variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     names = os.environ[variable].split(",") if variable in os.environ else range(max(gpus) + 1)
     return {variable: ",".join(str(names[gpu]) for gpu in gpus)}

@@ -99,7 +99,7 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
 
 @contextmanager
 def opened_text(path: Path) -> Iterator[TextIO]:
-    """A user's text file: UTF-8, or whichever Unicode its byte-order mark names."""
+    """Open a user's text file: UTF-8, or whichever Unicode its byte-order mark names."""
     try:
         with path.open("rb") as file:
             yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
@@ -115,7 +115,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
-    """One of our own files, in format `version` or an earlier one."""
+    """Read one of our own files, in format `version` or an earlier one."""
     try:
         value: dict[str, Any] = json.loads(read_text(path))
         check_format(path, value["format"], version)
@@ -130,7 +130,7 @@ def check_format(path: Path, found: object, version: int) -> None:
 
 
 def digest(value: object) -> str:
-    """A hash of any JSON value."""
+    """Return a hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 

@@ -169,7 +169,7 @@ class Assembly:
         return Learner(config, registry, len(manifest.classes), manifest.tasks, blank)
 
     def _micro_batch(self, learner: Learner, crop_bytes: int, manifest: Manifest) -> int | None:
-        """Refuses a step that cannot fit."""
+        """Refuse a step that cannot fit."""
         config = self.config
         ranks = self.ranks
         if config.train.stop_after == 0 or footprint.surely_fits(learner, crop_bytes, ranks.size, self._memory):

@@ -19,7 +19,7 @@ CROPS = 8192
 
 @torch.no_grad()
 def baseline(backbone: nn.Module, encoding: Encoding, samples: Samples) -> nn.Module:
-    """Pretrained weights as they were given. Others with BatchNorm statistics of the training views.
+    """Return pretrained weights as they were given. Others get BatchNorm statistics of the training views.
 
     Those statistics alone are worth several points, which no method should get the credit for. They are the first
     task's, so that they stay the same however the stream goes on. `backbone` itself does not change.

@@ -19,7 +19,7 @@ PAGE_SECONDS = 15
 
 
 def _explained(message: str, trainer: Trainer) -> RunError | None:
-    """For errors that PyTorch gives no type of their own."""
+    """Explain the errors that PyTorch gives no type of their own."""
     if "Timed out waiting" in message:
         minutes = trainer.learner.config.train.timeout_minutes
         return RunError(

@@ -66,5 +66,5 @@ class Journal:
                 os.fsync(file.fileno())
 
     def restart_clock(self) -> None:
-        """After work that is no step's."""
+        """Restart the clock after work that is no step's."""
         self._clock = time.perf_counter()

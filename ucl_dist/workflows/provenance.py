@@ -18,7 +18,7 @@ SNAPSHOT_COMMIT = PACKAGE / "COMMIT"  # written into the copy that a Slurm job r
 
 
 def commit() -> str | None:
-    """That of the package's own checkout, marked if the source differs from it."""
+    """Return the commit of the package's own checkout, marked if the source differs from it."""
     if SNAPSHOT_COMMIT.is_file():
         return SNAPSHOT_COMMIT.read_text() or None
     if not (PACKAGE.parent / ".git").exists() or not shutil.which("git"):

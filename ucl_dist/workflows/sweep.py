@@ -36,7 +36,7 @@ class Sweep:
         self._record = SweepRecord(home / FOLDER / f"{digest([(c.key, c.label) for c in cells])[:12]}.json")
 
     def train(self, number: int) -> None:
-        """One cell, in this process."""
+        """Train one cell, in this process."""
         try:
             on_found = partial(self._record.note_run, number)
             training.train(self._cells[number].config, self._signals, own_process=True, on_found=on_found)
@@ -91,7 +91,7 @@ class Sweep:
             log.warning("%s failed. %s", self._title(number), error)
 
     def _note_end(self, number: int, error: Exception) -> None:
-        """For a cell whose own process did not get to note its failure."""
+        """Note the failure of a cell whose own process did not get to do so."""
         run = self._record.run_of(self._record.cell(number))
         self._note(number, error, run.cause() if run else "")
 

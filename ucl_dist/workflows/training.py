@@ -74,7 +74,7 @@ def train(
     with ExitStack() as stack:
 
         def claim() -> bool:
-            """Whether there is anything to do."""
+            """Return whether there is anything to do."""
             if not is_done(run, assembly):
                 stack.enter_context(run.claimed())
                 check_keys(config)  # whoever held the lock a moment ago may have written there

@@ -87,7 +87,7 @@ def _is_alike(one: Identity, other: Identity) -> bool:
 
 
 def _families(tuning: Tuning) -> list[list[Group]]:
-    """The cells of each method on each benchmark."""
+    """Return the cells of each method on each benchmark."""
     runs = find_runs([tuning.sweep])
     cells = compare(runs, tuning.protocol, validation_only=True) if runs else []
     if not cells:
@@ -112,7 +112,10 @@ def _families(tuning: Tuning) -> list[list[Group]]:
 
 
 def _candidates(family: list[Group]) -> list[Group]:
-    """A cell in which a run failed is out. The others must have the same seeds, or luck would pick among them."""
+    """A cell in which a run failed is out.
+
+    The others must have the same seeds, or luck would pick among them.
+    """
     failed = [cell for cell in family if any(run.state == "failed" for run in cell.runs)]
     for cell in failed:
         log.warning("Passed over %s, in which a run failed.", cell.method)

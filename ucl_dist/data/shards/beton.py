@@ -54,7 +54,7 @@ def encode(image: np.ndarray, quality: int) -> Encoded:
 
 
 def write_beton(path: Path, images: Iterable[Encoded], labels: np.ndarray, max_side: int) -> None:
-    """FFCV's own allocator pads the header and the last images to whole pages of 8 MiB.
+    """Write a shard. FFCV's own allocator pads the header and the last images to whole pages of 8 MiB.
 
     Its loader needs only that no image crosses the end of a page, so this pads nothing else.
     """
@@ -103,7 +103,7 @@ class Beton:
                 yield Encoded(self._images[row : row + 1], np.frombuffer(content, np.uint8))
 
     def read(self, rows: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
-        """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""
+        """Decode each image, [height, width, 3], into the start of its flat buffer. Return the heights and widths."""
         records = self._images[rows]
         encoded = []
         with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123

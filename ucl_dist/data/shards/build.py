@@ -108,7 +108,7 @@ def prune(prepared: Prepared) -> None:
 
 
 def _with_hashes(prepared: Prepared, data: Data, catalog: Catalog | None) -> Prepared:
-    """For a manifest of format 1 that cannot be built again, since its dataset is gone or its folder read-only."""
+    """Add hashes to a manifest of format 1 that cannot be built again: its dataset is gone, or it is read-only."""
     if prepared.manifest.has_hashes or layout_of(data).official:
         return prepared
     reader = Reader(replace(prepared, catalog=catalog))
@@ -120,7 +120,7 @@ def _with_hashes(prepared: Prepared, data: Data, catalog: Catalog | None) -> Pre
 
 
 def finished_parts(data: Data) -> set[str]:
-    """The stamps of those that a build under way has completed."""
+    """Return the stamps of the parts that a build under way has completed."""
     manifest = load_manifest(shard_folder(data) / UNFINISHED)
     return {entry.stamp for entry in manifest.entries} if manifest else set()
 
@@ -155,7 +155,7 @@ class ShardStatus:
 
     @property
     def has_unread(self) -> bool:
-        """Whether an unlabelled stream has files whose content is not known yet."""
+        """Return whether an unlabelled stream has files whose content is not known yet."""
         return self.sifter is not None and len(self.sifter.unread) > 0
 
     def sift(self) -> None:
@@ -176,7 +176,7 @@ class ShardStatus:
             return list(zip(self.catalog.parts, stamps_of(self.catalog.parts, pool), strict=True))
 
     def current(self) -> Manifest | None:
-        """The manifest, if it and the shards that the loader needs match the dataset."""
+        """Return the manifest, if it and the shards that the loader needs match the dataset."""
         if self.has_unread:
             return None
         if self.goes_on:
@@ -282,7 +282,7 @@ class ShardStatus:
         return [entry for old in found if old and old.settings == self.settings for entry in old.entries]
 
     def _take_over(self, earlier: list[Entry]) -> tuple[Manifest, list[Job]]:
-        """A manifest of the entries that still hold, and the other parts."""
+        """Return a manifest of the entries that still hold, and the other parts."""
         assert self.catalog is not None
         manifest = Manifest.of(self.catalog, self.data, [])
         manifest.arrivals = self.sifter.arrivals if self.sifter else None

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def retired(folder: Path) -> dict[Path, Manifest]:
-    """Earlier manifests, and those of runs that went on. All their shards are kept."""
+    """List the earlier manifests, and those of runs that went on. All their shards are kept."""
     found = {
         path: load_manifest(path) for kind in ("earlier", "continued") for path in sorted(folder.glob(f"{kind}-*.json"))
     }
@@ -60,7 +60,7 @@ def clear(folder: Path, current: Manifest, unused: set[str], asked: bool = False
 
 
 def delete_unused(folder: Path, names: set[str], but_for: Collection[Path] = ()) -> None:
-    """Those that no manifest names, but for some that are about to go."""
+    """Delete the shards that no manifest names, and leave those that are about to go."""
     manifests = [
         load_manifest(folder / MANIFEST),
         *(old for path, old in retired(folder).items() if path not in but_for),

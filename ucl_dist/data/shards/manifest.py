@@ -51,7 +51,7 @@ class Shard:
         return path.is_file() and file_stamp(path) == self.stamp
 
     def is_whole(self, folder: Path) -> bool:
-        """Reads the file only if it has been touched or copied since it was last checked."""
+        """Check the file, which is read only if it has been touched or copied since the last check."""
         path = folder / self.file
         if not path.is_file() or path.stat().st_size != self.size:
             return False
@@ -92,7 +92,7 @@ class Entry:
 
     @property
     def hashes_of_files(self) -> np.ndarray:
-        """Where they are unknown, those of the pixels stand in."""
+        """Return the files' hashes. Where they are unknown, those of the pixels stand in."""
         return np.frombuffer(base64.b64decode(self.file_hashes or self.hashes or ""), "<u8")
 
     def rows_with(self, hashes: np.ndarray) -> np.ndarray:
@@ -127,7 +127,7 @@ class Manifest:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same images, labels and tasks, wherever they lie."""
+        """Return a hash that is the same for the same images, labels and tasks, wherever they lie."""
         parts = [(entry.split, entry.task, entry.content) for entry in self.entries]
         return digest([self.classes, parts, *([self.groups] if self.groups else [])])
 
@@ -149,7 +149,7 @@ class Manifest:
 
     @property
     def image_hashes(self) -> np.ndarray:
-        """By sample id."""
+        """Return the hashes of the pixels, by sample id."""
         return np.concatenate([entry.image_hashes for entry in self.entries])
 
     def hashes_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -169,14 +169,14 @@ class Manifest:
 
     @property
     def white(self) -> int:
-        """The top of the least usual depth that holds all the dataset's values."""
+        """Return the top of the least usual depth that holds all the dataset's values."""
         peak = max((entry.peak for entry in self.entries), default=0)
         least = self.settings.get("least_white", 0)
         return white_for(max(peak, least)) if peak else DEEPEST
 
     @property
     def is_deep(self) -> bool:
-        """Whether it has images that its `white` applies to."""
+        """Return whether it has images that its `white` applies to."""
         return any(entry.peak for entry in self.entries)
 
     @property
@@ -189,7 +189,7 @@ class Manifest:
         return {Path(entry.shard.file).name for entry in self.entries if entry.shard}
 
     def encoding(self, loader: str, split: str | None = None) -> str:
-        """How a loader's pixels differ from the files', in one split or in any."""
+        """Return how a loader's pixels differ from the files', in one split or in any."""
         entries = [entry for entry in self.entries if split in (None, entry.split)]
         lossy = loader == "ffcv" and any(entry.largest > RAW_PIXELS for entry in entries)
         return f"jpeg{self.settings['jpeg_quality']}" if lossy else "exact"
@@ -209,7 +209,7 @@ def continued_path(folder: Path, manifest: Manifest) -> Path:
 
 
 def load_manifest(path: Path) -> Manifest | None:
-    """In any format: what an earlier one lacks has its default."""
+    """Read a manifest in any format: what an earlier one lacks has its default."""
     if not path.is_file():
         return None
     stored = read_json(path, FORMAT)
@@ -255,7 +255,10 @@ def shard_folder(data: Data) -> Path:
 
 
 def stamps_of(parts: list[Part], pool: Executor) -> list[str]:
-    """For each part, a hash of its files' real paths, sizes and times. On a network, each file is a round trip."""
+    """Return, for each part, a hash of its files' real paths, sizes and times.
+
+    On a network, each file is a round trip.
+    """
     real_folder = cache(os.path.realpath)
 
     pack_stamp = cache(file_stamp)

@@ -42,7 +42,7 @@ class Past:
         return replace(self, manifest=replace(self.manifest, entries=entries, task_names=list(self.tasks)[:tasks]))
 
     def before(self, data: Data) -> Data:
-        """A copy of `data` that begins after these tasks."""
+        """Return a copy of `data` that begins after these tasks."""
         data = data.model_copy()
         data._past = self
         return data
@@ -64,7 +64,7 @@ class Prepared:
 
     @property
     def arrivals(self) -> list[Arrival]:
-        """What has come to each folder of an unlabelled stream."""
+        """Return what has come to each folder of an unlabelled stream."""
         return self.manifest.arrivals or []
 
     def at_hand(self, ids: np.ndarray) -> np.ndarray:
@@ -77,7 +77,7 @@ class Prepared:
         return is_new | (is_there & ~np.isin(ids, forgotten))
 
     def items(self, place: int) -> Items:
-        """Those of the manifest's entry at that place."""
+        """Return the items of the manifest's entry at that place."""
         assert self.catalog is not None
         items = self.catalog.parts[place - self.past_parts].items
         skipped = {row for row, _ in self.manifest.entries[place].skipped}

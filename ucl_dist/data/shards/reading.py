@@ -47,7 +47,7 @@ class Reader:
                     raise _changed(error) from error
 
     def read(self, ids: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
-        """Each image, [height, width, 3], into the start of its flat buffer. Returns the heights and widths."""
+        """Decode each image, [height, width, 3], into the start of its flat buffer. Return the heights and widths."""
         parts = np.searchsorted(self.starts, ids, side="right") - 1
         sides = np.empty((len(ids), 2), np.int64)
         for part in set(parts.tolist()):
@@ -59,7 +59,7 @@ class Reader:
         return sides
 
     def images(self, ids: Iterable[int]) -> Iterator[np.ndarray]:
-        """One at a time."""
+        """Yield the images, one at a time."""
         buffer = np.empty(3 * self._largest, np.uint8)
         for id_ in ids:
             [(height, width)] = self.read(np.array([id_]), [buffer])
@@ -146,7 +146,7 @@ class Cache:
             self._held.update((id_, (slot, job)) for id_, slot in zip(batch, slots, strict=True))
 
     def fetch(self, ids: np.ndarray) -> np.ndarray:
-        """The slot, height and width of up to `capacity` distinct images, which stay there until the next call."""
+        """Return the slot, height and width of up to `capacity` distinct images, which stay there until the next call."""
         self._fetched = []
         self.prefetch(ids)
         self._fetched = ids.tolist()

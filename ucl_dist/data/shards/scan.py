@@ -47,7 +47,7 @@ class Scanner:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def scan(self, part: Part, stamp: str, write: bool, earlier: Entry | None = None) -> Entry | None:
-        """The part's entry, or None if it has unreadable images that may not be skipped.
+        """Return the part's entry, or None if it has unreadable images that may not be skipped.
 
         If the files were only touched, copied or moved since the `earlier` entry, none is decoded.
         """
@@ -188,7 +188,7 @@ def write_shard(folder: Path, entry: Entry, images: Iterable[Any], max_side: int
 
 
 def pixel_hash(image: np.ndarray) -> bytes:
-    """The same for the same picture, whatever its file's format and metadata."""
+    """Return a hash that is the same for the same picture, whatever its file's format and metadata."""
     hashed = hashlib.sha256(repr(image.shape).encode())
     hashed.update(np.ascontiguousarray(image).data)
     return hashed.digest()[:8]

@@ -55,7 +55,7 @@ CORE50_RECORDINGS = 8  # for training
 
 
 def of_data(data: Data) -> Outline:
-    """It downloads nothing."""
+    """Estimate a dataset's sizes, without a download."""
     try:
         status = ShardStatus(data.model_copy(update={"download": False}))
     except MissingDataError:

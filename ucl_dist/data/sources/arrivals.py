@@ -38,12 +38,12 @@ class Arrival:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the folder is a task of new images, with nothing left out."""
+        """Return whether the folder is a task of new images, with nothing left out."""
         return self == Arrival(self.folder, self.folder, self.new)
 
     @property
     def is_rejected(self) -> bool:
-        """Whether junk came, and too little else to train on."""
+        """Return whether junk came, and too little else to train on."""
         return self.task is None and self.blank + self.repeated + self.unreadable + self.test_copies > 0
 
     def describe(self) -> str:

@@ -54,7 +54,7 @@ class Layout:
 
 
 def make_part(split: str, task: int, groups: Sequence[tuple[int, Items]]) -> Part:
-    """A part from (label, items) pairs."""
+    """Return a part from (label, items) pairs."""
     pieces = [items for _, items in groups]
     joined = np.concatenate(pieces) if isinstance(pieces[0], np.ndarray) else list(chain(*pieces))
     return Part(split, task, [(label, len(items)) for label, items in groups], joined)
@@ -63,7 +63,7 @@ def make_part(split: str, task: int, groups: Sequence[tuple[int, Items]]) -> Par
 def parts_by_group(
     split: str, images: ByClass, classes: Iterable[str], groups: list[str] | None, group_of: Mapping[str, str]
 ) -> list[Part]:
-    """A part for each group that has some of these files, or one for all."""
+    """Return a part for each group that has some of these files, or one for all."""
     numbers = {name: number for number, name in enumerate(groups or [])}
     sorted_out: dict[int, dict[int, list[str]]] = {}
     for label, name in enumerate(classes):
@@ -73,7 +73,7 @@ def parts_by_group(
 
 
 def class_list(data: Data) -> list[str] | None:
-    """The names in `data.classes`, one a line."""
+    """Return the names in `data.classes`, one a line."""
     if data.classes is None:
         return None
     names = [line.strip() for line in read_text(data.classes).splitlines() if line.strip()]
@@ -163,5 +163,5 @@ def check_classes(train: ByClass, test: ByClass, names: Sequence[str], all_teste
 
 
 def by_label(images: np.ndarray, labels: Sequence[int] | np.ndarray, names: Sequence[str]) -> ByClass:
-    """An array dataset's images, by class name."""
+    """Return an array dataset's images, by class name."""
     return {name: images[np.asarray(labels) == label] for label, name in enumerate(names)}

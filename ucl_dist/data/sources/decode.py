@@ -48,7 +48,7 @@ class Raster(NamedTuple):
 
 
 def decode(source: bytes | Image.Image, reading: Reading) -> np.ndarray:
-    """uint8 [height, width, 3]: upright, composited on white, with no side above `max_side`."""
+    """Return uint8 [height, width, 3]: upright, composited on white, with no side above `max_side`."""
     pixels, levels = decode_with_levels(source, reading)
     if reading.white is None and 0 < levels.peak <= DEEPEST // 4:
         raise ValueError(f"its 16-bit values end at {levels.peak}, and training had none such. Set data.range=[B,W]")
@@ -113,7 +113,7 @@ def _pillow(source: bytes | Image.Image, reading: Reading) -> tuple[Image.Image 
 
 
 def _tiff(content: bytes) -> tuple[Raster, int] | None:
-    """None for palettes, CMYK, YCbCr and fewer than 8 bits, which Pillow converts."""
+    """Return None for palettes, CMYK, YCbCr and fewer than 8 bits, which Pillow converts."""
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
@@ -176,7 +176,7 @@ def _eight_bits(raster: Raster, reading: Reading) -> tuple[Image.Image, Levels]:
 
 
 def _range_of(values: np.ndarray, reading: Reading) -> tuple[float, float, Levels]:
-    """Black and white. They are the dataset's, so that its images stay comparable."""
+    """Return the values of black and white. They are the dataset's, so that its images stay comparable."""
     if values.dtype == np.uint8:
         return 0, 255, Levels()
     if reading.range:

@@ -42,13 +42,13 @@ _DIGITS = re.compile(r"\d+")
 
 
 def natural(name: str) -> tuple[str, str]:
-    """A sort key under which `frame2` comes before `frame10`, on every file system."""
+    """Return a sort key under which `frame2` comes before `frame10`, on every file system."""
     name = unicodedata.normalize("NFC", name)
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
 
 
 def entries(folder: Path | str) -> tuple[dict[str, Path], list[str]]:
-    """A folder's own subfolders by name, in order, and the names of its own images."""
+    """Return a folder's own subfolders by name, in order, and the names of its own images."""
     folders = {}
     images = []
     for entry in visible(folder):
@@ -91,7 +91,7 @@ def subfolders(folder: Path) -> dict[str, Path]:
 
 
 def images_in(folder: Path) -> list[str]:
-    """Every image below `folder`, in `name_order`."""
+    """Return every image below `folder`, in `name_order`."""
     found: list[str] = []
     for parent, names in _walk(folder, set()):
         found += [f"{parent}{os.sep}{name}" for name in names]
@@ -100,7 +100,7 @@ def images_in(folder: Path) -> list[str]:
 
 
 def name_order(paths: list[str]) -> list[int]:
-    """By name or, where nested folders repeat a name, by folder and name."""
+    """Order files by name or, where nested folders repeat a name, by folder and name."""
     split = [path.rpartition(os.sep) for path in paths]
     stems = [name.rpartition(".")[0] for _, _, name in split]
     if len(set(stems)) == len(stems):
@@ -128,7 +128,7 @@ def check_count(count: int, folder: Path | str) -> None:
 
 
 def class_images(split: Path, only: Iterable[str] | None = None) -> dict[str, list[str]]:
-    """The images of each folder in `split`, or of those named in `only`."""
+    """Return the images of each folder in `split`, or of those named in `only`."""
     folders, loose = entries(split)
     if not folders:
         found = "images, but no folders" if loose else "no images"
@@ -152,7 +152,7 @@ def class_images(split: Path, only: Iterable[str] | None = None) -> dict[str, li
 
 
 def split_folder(root: Path, names: Iterable[str]) -> Path | None:
-    """The subfolder that goes by one of `names`, in any case."""
+    """Return the subfolder that goes by one of `names`, in any case."""
     found = [path for name, path in subfolders(root).items() if name.lower() in names]
     if len(found) > 1:
         raise UserError(f"{listing(found)} name the same split. Keep one.")

@@ -41,7 +41,7 @@ class Packed(str):
         raise NotImplementedError
 
     def likeness(self) -> Hashable:
-        """The same for copies, and for few other images."""
+        """Return a mark that is the same for copies, and for few other images."""
         return len(self.read())
 
 

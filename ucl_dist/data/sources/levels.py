@@ -220,7 +220,7 @@ class Levels:
 
     @property
     def heads(self) -> list[str]:
-        """The names at the first level that has no meaning yet, among the training images."""
+        """Return the names at the first level that has no meaning yet, among the training images."""
         training = [place for place in self.places if self._is_training(place)] or self.places
         return sorted({place.head for place in training} - {""}, key=natural)
 

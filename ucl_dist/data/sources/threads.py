@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def ahead(jobs: Iterator[T], count: int) -> Iterator[T]:
-    """For an iterator that starts a job whenever it is advanced. Yields each once the next `count` have started."""
+    """Yield each job once the next `count` have started. The iterator starts a job whenever it is advanced."""
     started = deque(islice(jobs, count))
     while started:
         started.extend(islice(jobs, 1))

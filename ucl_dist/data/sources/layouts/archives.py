@@ -14,7 +14,7 @@ from ucl_dist.runtime.storage import writing
 
 
 def locate_or_unzip(data: Data, is_it: Callable[[Path], object], hint: str) -> Path | None:
-    """The unpacked dataset. If there is only the archive, it is unpacked beside itself."""
+    """Return the unpacked dataset. If there is only the archive, it is unpacked beside itself."""
     [published] = PUBLISHED[data.dataset]
     found = locate(data.source, is_it, hint)
     holder = locate(data.source, lambda folder: (folder / published.name).is_file(), hint)

@@ -29,7 +29,7 @@ FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4], "fashion_mnist": [9, 0,
 
 
 def read_mnist(data: Data) -> Catalog:
-    """IDX files, gzipped or not. Images are padded to 32 x 32, as in Madaan et al.'s transfer protocol."""
+    """Read IDX files, gzipped or not. Images are padded to 32 x 32, as in Madaan et al.'s transfer protocol."""
     hint = data.dataset.replace("_", "") + "|raw"
     root = locate(data.source, lambda folder: _idx_file(folder, "train-images"), hint)
 

@@ -41,7 +41,7 @@ def read_domainnet(data: Data) -> Catalog:
 
 
 def _listed(root: Path, domain: str, split: str) -> dict[str, list[str]]:
-    """The files of each class. A line is `DOMAIN/CLASS/FILE LABEL`, and the labels follow the classes' names."""
+    """Return the files of each class. A line is `DOMAIN/CLASS/FILE LABEL`, and the labels follow the classes' names."""
     path = root / f"{domain}_{split}.txt"
     if not (root / domain).is_dir():
         raise UserError(f"{root} has no folder {domain}. Unpack {domain}.zip there.")

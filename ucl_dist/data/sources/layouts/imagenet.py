@@ -112,7 +112,7 @@ def _validation(root: Path, names: list[str]) -> ByClass:
 
 
 def _labels(folder: Path) -> tuple[Path, dict[str, str]]:
-    """The table that labels a flat folder, and its wnid for each image's stem."""
+    """Return the table that labels a flat folder, and its wnid for each image's stem."""
     for place in (folder, *folder.parents[:4]):  # Kaggle's table is four levels up
         for table in (place / "val_annotations.txt", place / "LOC_val_solution.csv"):
             if table.is_file():
