@@ -90,6 +90,23 @@ def test_a_new_method_copies_the_trained_backbone_and_never_reads_an_empty_field
     )
 
 
+def test_no_preset_changes_how_the_earlier_encoders_are_scored(tiny):
+    parent = tiny.train()
+    other = branch(parent, 0, "scale", "eval.k=1")
+    assert tiny.config("scale").views.mean != tiny.config().views.mean
+    assert other.results()["evaluations"][:2] == tiny.train("eval.k=1").results()["evaluations"][:2]
+
+
+def test_a_map_is_no_excuse_for_a_backbone_that_does_not_fit(tiny):
+    with pytest.raises(UserError, match="changes the network"):
+        branch(tiny.train(*OFFLINE, "pnn"), 1, "strategies.pnn=null", "model.whitening=true", "update.enabled=true")
+
+
+def test_tune_does_not_pass_a_branchs_keys_off_as_a_whole_runs(tiny):
+    branch(tiny.train(*OFFLINE, "data.validation=0.3"), 0, "optimizer.lr=0.001", name="sweep/branch")
+    assert main(["tune", "sweep"]) == 2
+
+
 def test_a_smaller_memory_keeps_some_of_its_images(tiny):
     parent = tiny.train(*OFFLINE, "replay")
     steps = parent.results()["evaluations"][1]["step"]
@@ -117,6 +134,7 @@ def test_what_would_rewrite_the_past_is_refused_and_leaves_no_folder(tiny):
         (["model.width=4"], "model.width"),
         (["stream.batch=4"], "a batch may span"),
         (["cifar10_seq"], "has its benchmark already"),
+        (["views.mean=[0,0,0]"], "views.mean"),
         (["data.per_class=3"], "data.per_class"),
     ]:
         with pytest.raises(UserError, match=reason):

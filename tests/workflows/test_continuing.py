@@ -14,11 +14,13 @@ import ucl_dist
 from tests.images import write_classes, write_image
 from tests.tiny import PRECISE, Tiny, assert_same_run, final_state
 from ucl_dist.cli import main
+from ucl_dist.cluster.checks import Checks
 from ucl_dist.data.shards import examining
 from ucl_dist.evaluation.protocols.knn import Neighbours
 from ucl_dist.experiments import history
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run, find_runs
+from ucl_dist.reporting.comparison import compare
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows import loop
 
@@ -260,6 +262,42 @@ def test_an_undone_month_whose_files_have_gone_leaves_nothing_behind(photos):
 def test_a_branch_of_months_whose_batches_span_them_is_the_unbroken_run(tmp_path, tiny_root):
     run = Photos(tmp_path, tiny_root, images=7).unbroken()
     assert_same_run(Run(ucl_dist.train(ucl_dist.branch_config(run.path, 1, "run_dir=branch"))), run, exact=True)
+
+
+def test_no_step_of_an_undone_month_stays_and_no_image_of_a_longer_stream_is_skipped(tmp_path, tiny_root):
+    photos = Photos(tmp_path, tiny_root, images=7)
+    run = photos.begin()
+    with pytest.raises(UserError, match="spanned the end of that task"):
+        ucl_dist.continue_run(run.path, after=0)
+    with pytest.raises(UserError, match="there were 2 tasks, and there are 4"):
+        ucl_dist.train(ucl_dist.branch_config(run.path, "last", f"data.root={photos.whole.root}", "run_dir=branch"))
+
+
+def test_a_branch_of_deleted_months_is_submitted_and_goes_on_without_its_parent(photos):
+    run = photos.begin()
+    photos.arrive(*MONTHS[2:])
+    ucl_dist.continue_run(run.path)
+    config = ucl_dist.branch_config(run.path, 1, "run_dir=branch", f"train.stop_after={len(run.metrics()) - 1}")
+    assert Checks(gpus=False).finished(config) is None
+    ucl_dist.train(config)
+    shutil.rmtree(run.path)
+    assert main(["train", "-c", "branch/config.yaml"]) in (0, 4)
+    assert [task["name"] for task in ucl_dist.read_results("branch")["tasks"]] == MONTHS
+
+
+def test_a_kill_while_an_undo_moves_in_is_made_good(photos):
+    run = photos.unbroken()
+    with patch.object(history, "_move", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        ucl_dist.continue_run(run.path, "optimizer.lr=0.001", after=1)
+    assert main(["continue", str(run.path)]) == 3
+    assert (run.metrics()[-1]["lr"], run.encoder_name("last")) == (0.001, "task-003")
+
+
+def test_transfer_scores_of_streams_of_different_lengths_are_not_averaged(photos, tiny_root):
+    runs = [photos.begin(f"seed={seed}", name=f"all/{seed}") for seed in (0, 1)]
+    ucl_dist.continue_run(runs[1].path, f"data.root={photos.whole.root}")
+    assert main(["eval", "all", "--on", str(tiny_root)]) == 0
+    assert [group.seeds for group in compare(runs, on=str(tiny_root))] in ([[0], [1]], [[1], [0]])
 
 
 def test_a_scheduler_can_tell_the_outcomes_apart(photos, capsys):

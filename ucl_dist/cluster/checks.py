@@ -11,7 +11,7 @@ from ucl_dist.data.shards.manifest import Manifest, settings_of, shard_folder
 from ucl_dist.data.shards.size_estimate import Outline, of_status
 from ucl_dist.data.streams import Stream
 from ucl_dist.evaluation.records import Results
-from ucl_dist.experiments.history import Fork, identity_of
+from ucl_dist.experiments.history import Fork, data_after_fork, identity_of
 from ucl_dist.experiments.identity import scoring_of
 from ucl_dist.experiments.lookup import check_keys, find
 from ucl_dist.experiments.runs import RUNS, Run
@@ -31,7 +31,7 @@ class Checks:
 
     def manifest(self, config: Config) -> Manifest | None:
         """Return the dataset's manifest, or None if shards have to be built first."""
-        data = config.data
+        data = data_after_fork(config)
         folder = shard_folder(config.data)
         dataset = (data.source, data.labelled, settings_of(data))
         if self._datasets.setdefault(folder, dataset) != dataset:

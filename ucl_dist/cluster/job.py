@@ -14,6 +14,7 @@ import submitit
 
 from ucl_dist.cluster.queue import outcome_file, read_outcome, work_name
 from ucl_dist.cluster.tasks import meet, slurm_ranks
+from ucl_dist.experiments.history import data_after_fork
 from ucl_dist.experiments.lookup import check_data
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.console import printable
@@ -85,7 +86,7 @@ class Job:
             meet(Path(self.folder))
             configs = [checked(json.loads(text)) for text in self.configs]
             if self.build:
-                data = configs[0].data
+                data = data_after_fork(configs[0])
                 before = finished_parts(data)
                 self.has_advanced = lambda: finished_parts(data) != before
                 prepare(data, before_replacing=partial(check_data, configs[0]))

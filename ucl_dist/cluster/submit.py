@@ -31,6 +31,7 @@ from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
 from ucl_dist.engine.devices import requirements
 from ucl_dist.experiments.grid import Planned
+from ucl_dist.experiments.history import Stage
 from ucl_dist.experiments.identity import experiment
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.experiments.runs import RUNS, START, Run
@@ -83,6 +84,9 @@ def submit_to_continue(path: Path, asked: Continuation, resources: Resources, dr
     """Submit one job, which also reads the new tasks."""
     home = _home(["ucl-dist", "continue", str(path), *asked.overrides], dry_run)
     run = Run(path.absolute())
+    if Stage.of(run).finished and not dry_run:  # the last continuation was killed as it moved in
+        with run.claimed():
+            Stage.of(run).commit()
     asked.config(run)  # so that a mistake is told now
     submission = Submission(home, resources, Checks(resources.gpus_per_node > 0), _host_gib([run]))
     if dry_run:
@@ -182,7 +186,7 @@ class Submission:
         return ticket
 
     def send_to_continue(self, run: Run, asked: Continuation) -> Ticket:
-        key = f"continue-{digest(str(run.path.resolve()))[:16]}"
+        key = f"continue-{digest([str(run.path.resolve()), repr(asked)])[:16]}"
         queued = self._queued(key, Queue())
         if queued:
             return queued

@@ -5,11 +5,14 @@ has finished, so that a failure leaves the run as it was.
 """
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ucl_dist.config import Config
+from ucl_dist.config.data import Data
+from ucl_dist.config.text import Tree
 from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.data.shards.seen import SEEN
 from ucl_dist.experiments import migrations
@@ -23,7 +26,8 @@ from ucl_dist.experiments.identity import (
     in_words,
     tasks_in_words,
 )
-from ucl_dist.experiments.lineage import fixed_changes, keys_at, with_lineage
+from ucl_dist.experiments.lineage import PIXELS, fixed_changes, keys_at, with_lineage
+from ucl_dist.experiments.loading import Resolved, resolve_from
 from ucl_dist.experiments.record import Origin, Record, with_marks
 from ucl_dist.experiments.runs import STAGE, START, Run, encoder_of
 from ucl_dist.runtime.errors import UserError, listing
@@ -69,6 +73,21 @@ class Fork:
         if config.joint or parent.is_joint:
             raise UserError("Joint training shuffles all tasks together, so it has no task's end to go on from.")
 
+    @property
+    def is_inside_a_batch(self) -> bool:
+        """Return whether the last batch before it reached into the next task, as it may in an online stream."""
+        record = self.run.record()
+        then = keys_at(record["identity"], self.tasks - 1)
+        sizes = self.run.results()["images"]["stream"]
+        if (
+            then["stream.mode"] != "online"
+            or then.get("update.enabled")
+            or self.tasks in (*record["pauses"], len(sizes))
+        ):
+            return False
+        first = max((task for task in record["pauses"] if task < self.tasks), default=0)
+        return sum(sizes[first : self.tasks]) % then["stream.batch"] != 0
+
     def state(self) -> tuple[dict[str, "Tensor"], dict[str, Any], Identity]:
         """Return the trainer's tensors there, the loop's position, and the keys with which the last task trained."""
         saved = self.run.checkpoints
@@ -100,10 +119,38 @@ class Fork:
     def hand_over(self, target: Run) -> None:
         """Copy the log and the encoders so far, so that a branch is whole without its parent."""
         _copy(self.run.log, target.log)
-        _copy(self.run.path / SEEN, target.home.path / SEEN)
+        for name in (SEEN, self.run.memory_pixels.name):
+            _copy(self.run.path / name, target.home.path / name)
         for name in (START, *map(encoder_of, range(self.tasks))):
             for file in self.run.path.glob(f"encoders/{name}.*"):
                 _copy(file, target.encoder(name).with_suffix(file.suffix))
+
+
+def resolve_on(
+    run: Run,
+    names: Sequence[str],
+    overrides: Sequence[str],
+    own: Tree,
+    plugins: Sequence[Path] = (),
+    left_off: Collection[str] = (),
+) -> Resolved:
+    """Resolve the config with which a run goes on. No preset changes how its encoders take their pixels."""
+    resolved = resolve_from(run, names, overrides, own, plugins, left_off)
+    views = resolved.config.views
+    typed = {key for key, layer in resolved.sources.items() if layer.is_users}
+    kept = {name: run.identity()[f"views.{name}"] for name in PIXELS if f"views.{name}" not in typed}
+    views = type(views).model_validate({**views.model_dump(), **kept})
+    return replace(resolved, config=resolved.config.model_copy(update={"views": views}))
+
+
+def data_after_fork(config: Config) -> Data:
+    """Return the data of a branch, which knows what was learned and forgotten before its fork."""
+    fork = Fork.of(config)
+    own = Run(config.run_dir) if config.run_dir else None
+    if own and not fork and own.exists and not own.finished and (origin := own.record()["origin"]):
+        fork = Fork(own, origin["tasks"])  # a branch that was stopped does without its parent
+    past = fork and fork.run.past(may_grow=True)
+    return past.until(fork.tasks).before(config.data) if fork and past else config.data
 
 
 def identity_of(config: Config, manifest: Manifest, loader: str, precision: str, fork: Fork | None = None) -> Identity:
@@ -122,10 +169,12 @@ def identity_of(config: Config, manifest: Manifest, loader: str, precision: str,
 
 
 def _check_the_stream(fork: Fork, parent: Identity, branch: Identity) -> None:
-    old, new = ((identity.tasks or [])[: fork.tasks] for identity in (parent, branch))
-    if old != new or parent[ENCODING] != branch[ENCODING]:
-        lines = tasks_in_words(old or None, new) or ["data.loader gives other pixels"]
-        raise UserError(f"A branch needs the images that {fork.run.path} trained on: {'; '.join(lines)}.")
+    if parent.tasks != branch.tasks or parent[ENCODING] != branch[ENCODING]:
+        lines = tasks_in_words(parent.tasks, branch.tasks or []) or ["data.loader gives other pixels"]
+        raise UserError(
+            f"A branch runs on the stream of {fork.run.path}: {'; '.join(lines)}.\n"
+            "For other tasks, copy the run and use `ucl-dist continue --from TASK` on the copy."
+        )
     cuts = differences(keys_at(parent, fork.tasks - 1), branch).keys() & {"stream.batch", "update.enabled"}
     if cuts and branch["stream.mode"] == "online":
         raise UserError(f"Online, a batch may span the end of a task, so {listing(cuts)} cannot change in a branch.")

@@ -4,18 +4,23 @@ from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.evaluation.records import Keys
 from ucl_dist.experiments.identity import CODE, LINEAGE, UNCORRECTED, Identity, Stretch, differences
 
-# No branch may change these, since its earlier tasks' images, order or network would then be others.
+# No branch may change these, since its earlier tasks' images, order, pixels or network would then be others.
 FIXED = (
     *("seed", "data.", "stream.mode", "stream.order", "stream.per_task", "stream.shuffle", "stream.blur"),
     *("stream.short", "model.backbone", "model.args", "model.pretrained", "model.weights"),
-    *("model.stem", "model.width", "model.blocks", "model.zero_residual", "model.norm", "model.activation"),
+    *("model.stem", "model.width", "model.blocks", "model.norm", "model.activation"),
 )
+PIXELS = ("mean", "std", "interpolation")  # of `views`. Earlier encoders are scored with them too
 MAY_GROW = ("data.tasks", "data.labelled", "data.folders")
 
 
 def fixed_changes(parent: Identity, branch: Identity) -> dict[str, tuple[object, object]]:
     changes = differences(parent, branch, shared_keys_only=True)
-    return {key: pair for key, pair in changes.items() if key.startswith(FIXED) and key not in MAY_GROW}
+    return {
+        key: pair
+        for key, pair in changes.items()
+        if key.startswith((*FIXED, *(f"views.{name}" for name in PIXELS))) and key not in MAY_GROW
+    }
 
 
 def keys_at(identity: Identity, task: int) -> Identity:

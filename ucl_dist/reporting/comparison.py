@@ -171,7 +171,7 @@ def _entries(run: Run, on: str | None) -> list[Entry]:
     stored = run.all_results()
     evaluations = run.last_evaluations(on)[::-1]
     if on:
-        identity.update((key, value) for key, value in record["scoring"].items() if key in (FINGERPRINT, IMAGES))
+        identity.update((key, value) for key, value in stored[0]["scoring"].items() if key in (FINGERPRINT, IMAGES))
         keyed = [(_keys_on(on, one), _as_results(one, stored[0], one["settings"])) for one in evaluations]
     else:
         later = [_as_results(one, stored[0], _scoring_of(one, identity, stored)) for one in evaluations]

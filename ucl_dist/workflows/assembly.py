@@ -27,7 +27,7 @@ from ucl_dist.engine.trainer import Trainer
 from ucl_dist.evaluation.features import has_task_networks
 from ucl_dist.evaluation.records import Keys
 from ucl_dist.experiments import migrations
-from ucl_dist.experiments.history import Fork, identity_of
+from ucl_dist.experiments.history import Fork, data_after_fork, identity_of
 from ucl_dist.experiments.identity import LINEAGE, Identity, scoring_of
 from ucl_dist.experiments.initial_weights import note_departures
 from ucl_dist.experiments.lookup import check_data
@@ -62,14 +62,11 @@ class Assembly:
         self.fork = fork or Fork.of(config)
         self.first_serial = 0
         self.has_checkpoint = self.fork is not None
-        self.goes_on = goes_on
+        self._goes_on = goes_on
         self._record: Record | None = None
         self._memory = -ranks.all_max([-memory_bytes(ranks.device)])[0]  # of the smallest device
         check = (lambda _: None) if goes_on else partial(check_data, config)
-        data = config.data
-        if self.fork and not goes_on:  # a branch knows what its parent has learned and forgotten
-            past = ranks.on_main(partial(self.fork.run.past, may_grow=True))
-            data = past.until(self.fork.tasks).before(data) if past else data
+        data = config.data if goes_on else data_after_fork(config)
         self.prepared = ranks.on_main(lambda: prepare(data, data_checked, self._check_before_reading, check))
 
     def adopt(self, run: Run) -> Record:
@@ -104,7 +101,7 @@ class Assembly:
     def identity(self) -> Identity:
         """This is not cached, since a stored run may go on in another precision than the ranks first took."""
         data = self.prepared.manifest, self.prepared.loader
-        identity = identity_of(self.config, *data, self.ranks.precision, self.fork if self.goes_on else None)
+        identity = identity_of(self.config, *data, self.ranks.precision, self.fork if self._goes_on else None)
         lineage = self._record["identity"].lineage if self._record and not self.fork else []
         return Identity({**identity, LINEAGE: lineage}) if lineage else identity
 

@@ -10,11 +10,13 @@ from ucl_dist.engine.hooks import Hooks
 from ucl_dist.engine.learner import load_weights, place, seed_torch
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.experiments.identity import Identity, differences
+from ucl_dist.models import whitening
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
 
 log = logging.getLogger(__name__)
 
+MAP = f"{whitening.NAME}."
 State = dict[str, Tensor]
 
 
@@ -64,7 +66,8 @@ def _under(prefix: str, state: State) -> State:
 
 def _load_backbone(backbone: nn.Module, weights: State, then: Identity, now: Identity) -> None:
     if bool(then.get("model.whitening")) != bool(now.get("model.whitening")):  # its map is then new, or left behind
-        weights = {name: weights.get(name, own) for name, own in backbone.state_dict().items()}
+        weights = {name: x for name, x in weights.items() if not name.startswith(MAP)}
+        weights |= {name: x for name, x in backbone.state_dict().items() if name.startswith(MAP)}
     try:
         load_weights(backbone, weights)
     except (UserError, RuntimeError) as error:

@@ -10,9 +10,9 @@ from ucl_dist.config import Config
 from ucl_dist.data.shards.learned import settle
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments import outcomes
-from ucl_dist.experiments.history import Fork, Stage
+from ucl_dist.experiments.history import Fork, Stage, resolve_on
 from ucl_dist.experiments.identity import CODE, differences, experiment, in_words, tasks_in_words
-from ucl_dist.experiments.loading import accept, resolve_from
+from ucl_dist.experiments.loading import Resolved, accept
 from ucl_dist.experiments.outcomes import Outcome
 from ucl_dist.experiments.registry import TABLES, Registry
 from ucl_dist.experiments.runs import Run
@@ -35,21 +35,28 @@ class Continuation:
     after: str | int | None = None  # the last task to keep, if not the run's last
 
     def fork(self, run: Run) -> Fork:
-        if not run.finished:
-            run.record()  # which says so if this is no run at all
-            raise UserError(f"{run.path} has not finished. First: ucl-dist train -c {run.path / 'config.yaml'}")
-        return Fork.at(run, "last" if self.after is None else self.after)
+        fork = Fork.at(run, "last" if self.after is None else self.after)
+        if fork.is_inside_a_batch:
+            raise UserError(
+                f"{run.path} cannot be undone to there: a batch of its online stream spanned the end of that task.\n"
+                f"Name another task, or branch along the same stream: ucl-dist train --from RUN --task {fork.tasks - 1}"
+            )
+        return fork
 
-    def config(self, run: Run) -> Config:
-        """Refuse a run that cannot go on, as far as that shows without its data."""
-        fork = self.fork(run)
+    def resolved(self, run: Run) -> Resolved:
         record = run.record()
+        if not run.finished:
+            raise UserError(f"{run.path} has not finished. First: ucl-dist train -c {run.path / 'config.yaml'}")
         own = {
             "run_dir": str(run.path),
             "data.loader": record["starts"][-1]["loader"],  # the other one might give other pixels
             "train.precision": record["identity"].precision,
         }
-        resolved = resolve_from(run, self.presets, self.overrides, own, self.plugins)
+        return resolve_on(run, self.presets, self.overrides, own, self.plugins)
+
+    def config(self, run: Run) -> Config:
+        """Refuse a run that cannot go on, as far as that shows without its data."""
+        resolved = self.resolved(run)
         accept([resolved])
         config = resolved.config
         if config.run_dir != run.path:
@@ -69,14 +76,14 @@ class Continuation:
                 f"{run.path} cannot go on, since it needs its whole stream in advance: {reason}.\n"
                 f"Train on the longer stream anew, or start a new run from its encoder with model.weights={run.path}."
             )
-        fork.check(config)
+        self.fork(run).check(config)
         return config
 
 
 def continue_run(path: Path, asked: Continuation, signals: Signals | None = None, own_process: bool = False) -> Outcome:
     """All work is done on a stage beside the run, which takes its place only when it is whole."""
     run = Run(path.absolute())
-    ranks = Ranks(asked.config(run).train)
+    ranks = Ranks(asked.resolved(run).config.train)
     with ExitStack() as stack:
 
         def claim() -> None:

@@ -137,8 +137,7 @@ class Loop:
         started = self._start_tasks_again()
         fresh = take_over(self.trainer, tensors, then, self._assembly.identity, started)
         self.trainer.idle = [name for name in self.config.strategies if name in (*position.idle, *fresh)]
-        # The last batch may have reached into a task that is now undone.
-        self._drop_what_is_gone(self.samples.train[fork.tasks - 1][-1] if self._assembly.goes_on else np.inf)
+        self._drop_what_is_gone()
 
     def _start_tasks_again(self) -> int:
         """Let the methods add the modules that they had, and return the number of tasks that had started."""
@@ -148,14 +147,13 @@ class Loop:
             self.trainer.start_task(task)
         return started
 
-    def _drop_what_is_gone(self, last_id: float = np.inf) -> None:
-        """Take out of the memory the images that have been erased, and those after `last_id`."""
+    def _drop_what_is_gone(self) -> None:
+        """Take out of the memory the images that have been erased, or whose pixels are no longer kept."""
         memory = self.trainer.memory
-        prepared = self._assembly.prepared
-        is_there = (memory.ids <= last_id) & prepared.at_hand(memory.ids) if prepared.past else True
-        if not np.all(is_there):
+        is_there = self._assembly.prepared.at_hand(memory.ids)
+        if not is_there.all():
             log.info("The memory loses %d images whose pixels are no longer kept.", np.count_nonzero(~is_there))
-            arriving = np.count_nonzero(np.asarray(is_there)[len(memory) - memory.fresh :])
+            arriving = np.count_nonzero(is_there[len(memory) - memory.fresh :])
             memory.keep(np.flatnonzero(is_there))
             memory.fresh = int(arriving)  # an update may have stopped within a batch
 

@@ -135,6 +135,10 @@ def _candidates(family: list[Group]) -> list[Group]:
 
 
 def _on_the_test_split(run: Run, seed: str, tuning: Tuning) -> Config:
+    if run.identity().lineage:
+        raise UserError(
+            f"The best cell, {run.path}, is a branch. Branch a run on the test split with its keys instead."
+        )
     if run.record()["plugins"] and not tuning.plugins:
         raise needs_plugin(run, "This sweep has plug-ins.")
     own = {"seed": seed, "data.validation": None, "run_dir": None, "runs_dir": str(tuning.home)}

@@ -146,7 +146,7 @@ class Cache:
             self._held.update((id_, (slot, job)) for id_, slot in zip(batch, slots, strict=True))
 
     def fetch(self, ids: np.ndarray) -> np.ndarray:
-        """Return the slot, height and width of up to `capacity` distinct images, which stay there until the next call."""
+        """Return the slot, height and width of up to `capacity` distinct images, which stay until the next call."""
         self._fetched = []
         self.prefetch(ids)
         self._fetched = ids.tolist()
