@@ -34,7 +34,8 @@ class Fixed(nn.Module):
 
 
 # By the name that a network has here.
-SEEDS = {"projector": 1, "predictor": 2, "old_projector": 3, "slow_projector": 3, "head": 4, "aligner": 5}
+SEEDS = {"projector": 1, "predictor": 2, "old_projector": 3, "slow_projector": 3, "key_projector": 3}
+SEEDS |= {"head": 4, "aligner": 5}
 TEACHER = Fixed(6)
 
 
@@ -69,6 +70,8 @@ def ours(*words):
         recalled=SimpleNamespace(ids=np.arange(STORED), slots=np.arange(STORED)),
         crops={"main": Crops(np.arange(IMAGES), config.views)},
         notes={},
+        rng=lambda _: np.random.default_rng(16),
+        tensor=torch.tensor,
         embeddings=learner.objective.projector(main),
         encode=lambda _, names, **__: {name: TEACHER(features[name]).detach() for name in names},
     )
@@ -77,6 +80,8 @@ def ours(*words):
         dino.teacher[1] = Fixed(3)
         dino.prototypes.weight.data, dino.teacher[2].weight.data = normal(14, 2, DIM**2, DIM)
         dino.centre = normal(15, DIM**2) / 10
+    if config.objective.name == "moco":
+        learner.objective.queue = nn.functional.normalize(normal(17, 12, 2, DIM), dim=-1)
     for hooks in learner.hooks:
         hooks.plan(step)
     terms = [term for hooks in learner.hooks for term in hooks.loss(step).values()]
@@ -101,6 +106,8 @@ EXPECTED = {
     "cifar100_cassle simclr pnr": [9.75431719362983, -0.48559636074637325, 0.0],
     "cifar100_cassle barlow cromo": [2.3624006564543043, 0.13541620917977756, -0.036663792066726444],
     "cifar100_split dino": [7.842280578332737, 0.029596716244882137, 0.0],
+    "cifar100_split lejepa": [0.2702539357616966, -0.02223320220346833, 0.0],
+    "cifar100_split moco": [2.9730588775713174, -0.8522058604353386, 0.0],
 }
 
 

@@ -24,6 +24,9 @@ WATCHED = (
     "augmentations/*.py",
     "models/*.py",
     "evaluation/protocols/*.py",
+    "evaluation/knn.py",
+    "evaluation/logistic.py",
+    "evaluation/lbfgs.py",
     "engine/teacher.py",
 )
 # These were at revision 2 before a plug-in's identity held the corrections of the code that it builds on.

@@ -157,7 +157,7 @@ class Registry:
         return data
 
     def with_augmentations(self, views: Views) -> Views:
-        """Return a copy in which each augmentation stands in the place of its options. In a group, None switches off."""
+        """Return a copy in which each augmentation stands in the place of its options. None switches one off."""
 
         def built(keys: ViewKeys, prefix: str) -> dict[str, Augmentation | None]:
             parts = {name: self.find("AUGMENTATIONS", name) for name in sorted(keys.augmentations)}

@@ -52,7 +52,7 @@ def merged(network: M) -> M:
 
 
 def carried_over(stored: State, own: State) -> State:
-    """Fit a network's `stored` state to one with other adapters, or none, whose state is `own`. It computes the same."""
+    """Return the `stored` state for a network with other adapters or none, whose own state is `own`."""
     state = dict(stored)
     for prefix in [key.removesuffix("lora_a") for key in stored if key.endswith("lora_a")]:
         a, _, scale = keys = [prefix + name for name in ADAPTER]

@@ -23,7 +23,7 @@ class Augmentation(Section, Traits):
     """A subclass's fields are its options, under `views.augmentations.NAME`."""
 
     def __call__(self, crops: Tensor, draws: Draws, views: Views) -> Tensor:
-        """Change each of [crops, 3, size, size] by itself. Values are RGB from 0 to 1, and are normalised afterwards."""
+        """Change each of [crops, 3, size, size] by itself. Values are RGB from 0 to 1, not yet normalised."""
         raise NotImplementedError
 
     @staticmethod
