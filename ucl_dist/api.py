@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ucl_dist.config import Config
+from ucl_dist.config.text import parse_override
 from ucl_dist.evaluation.records import EncoderScores, Results
 from ucl_dist.experiments import loading
 from ucl_dist.experiments.encoder_files import WEIGHTS, read_encoder
 from ucl_dist.experiments.grid import Branches, expand
+from ucl_dist.experiments.notebooks import write_plugin
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import ACCEPTED, Run
 from ucl_dist.experiments.status import status_of
@@ -21,16 +23,24 @@ from ucl_dist.workflows import forget as forgetting
 from ucl_dist.workflows.encoder import Encoder, build_encoder, load_from_run
 from ucl_dist.workflows.evaluate import Request, rescore, score_backbone
 
-
-def load_config(*words: str | Path) -> Config:
-    """Resolve presets, YAML files and `key=value` overrides, as on the command line."""
-    return loading.load_config(*_split(words))
+Word = str | Path | type  # a preset, a YAML file, a `key=value`, or a class to use as a plug-in
 
 
-def branch_config(run: str | Path, task: int | str, *words: str | Path, plugins: Sequence[str | Path] = ()) -> Config:
+def load_config(*words: Word) -> Config:
+    """Resolve presets, YAML files and `key=value` overrides, as on the command line.
+
+    A class is switched on under its name in snake case: `MyDER` is `-c my_der`.
+    """
+    presets, overrides, files = _split(words)
+    resolved = loading.resolve(presets, overrides, plugins=files)
+    loading.accept([resolved])
+    return resolved.config
+
+
+def branch_config(run: str | Path, task: int | str, *words: Word, plugins: Sequence[str | Path] = ()) -> Config:
     """Return the config of a branch from the end of a run's task, with further presets and overrides."""
-    presets, overrides = _split(words)
-    [planned] = expand(presets, overrides, [], [], Branches(_files([run]), str(task)), _files(plugins))
+    presets, overrides, files = _split(words, plugins)
+    [planned] = expand(presets, overrides, [], [], Branches(_files([run]), str(task)), files)
     return planned.config
 
 
@@ -41,15 +51,15 @@ def train(config: Config) -> Path:
 
 
 def continue_run(
-    run: str | Path, *words: str | Path, plugins: Sequence[str | Path] = (), after: int | str | None = None
+    run: str | Path, *words: Word, plugins: Sequence[str | Path] = (), after: int | str | None = None
 ) -> Path:
     """Train a finished run on the tasks that have arrived since, in this process. `status` tells how that ended.
 
     With `after`, all that followed that task is undone first.
     """
     show_messages(True)
-    presets, overrides = _split(words)
-    continuing.continue_run(_run(run).path, continuing.Continuation(overrides, _files(plugins), presets, after))
+    presets, overrides, files = _split(words, plugins)
+    continuing.continue_run(_run(run).path, continuing.Continuation(overrides, files, presets, after))
     return _run(run).path.absolute()
 
 
@@ -60,7 +70,7 @@ def status(run: str | Path) -> dict[str, Any]:
 
 def evaluate(
     run: str | Path | None,
-    *words: str | Path,
+    *words: Word,
     task: int | str = "last",
     on: str | Path | None = None,
     protocols: Sequence[str] = (),
@@ -68,10 +78,10 @@ def evaluate(
 ) -> EncoderScores:
     """Score one of a run's encoders or, without a run, the backbone that the words name."""
     show_messages(True)
-    presets, overrides = _split(words)
+    presets, overrides, files = _split(words, plugins)
     if run and presets:
         raise UserError("A run has its config already. Give only key=value words.")
-    request = Request(task, None if on is None else str(on), overrides, _files(plugins), protocols)
+    request = Request(task, None if on is None else str(on), overrides, files, protocols)
     return rescore(_run(run), request) if run else score_backbone(presets, request)
 
 
@@ -151,10 +161,21 @@ def load_encoder(run: str | Path, task: int | str = ACCEPTED, plugins: Sequence[
     return build_encoder(saved, files)
 
 
-def _split(words: Sequence[str | Path]) -> tuple[list[str], list[str]]:
-    """Return the presets and files among the words, and the overrides."""
+def _split(words: Sequence[Word], plugins: Sequence[str | Path] = ()) -> tuple[list[str], list[str], list[Path]]:
+    """Return the presets and files among the words, the overrides, and the plug-ins with one for any classes."""
     overrides = [word for word in words if isinstance(word, str) and "=" in word]
-    return [str(word) for word in words if word not in overrides], overrides
+    classes = [word for word in words if isinstance(word, type)]
+    if not classes:
+        return [str(word) for word in words if word not in overrides], overrides, _files(plugins)
+    file, tables = write_plugin(classes)
+    names = {part: name for table in tables.values() for name, part in table.items()}
+    switches = [f"eval.options.{name}={{}}" for name in tables.get("PROTOCOLS", ())]
+    switches += [f"memory.policy={name}" for name in tables.get("POLICIES", ())]
+    by_key = [*tables.get("PROTOCOLS", {}).values(), *tables.get("POLICIES", {}).values(), *overrides]
+    presets = [names[word] if isinstance(word, type) else str(word) for word in words if word not in by_key]
+    typed = [word for word in overrides if word.startswith("plugins=")]
+    files = [path for word in typed for path in parse_override(word)["plugins"]]
+    return presets, [*switches, *(word for word in overrides if word not in typed)], [*_files([*plugins, *files]), file]
 
 
 def _files(paths: Sequence[str | Path]) -> list[Path]:

@@ -66,6 +66,20 @@ class Stack:
         section.pop(name, None)
         self.sources = {other: layer for other, layer in self.sources.items() if not f"{other}.".startswith(f"{key}.")}
 
+    def hand_over(self, layer: Layer, keeps_parent: bool) -> None:
+        """Give a plug-in's method the options that the presets have set for its parent."""
+        if "objective" in layer.keys:
+            self.tree["objective"]["name"] = layer.name
+            self.sources["objective.name"] = layer
+            return
+        old, new = f"strategies.{layer.parent}", f"strategies.{layer.name}"
+        if layer.name in self.tree.get("strategies", {}):  # unless a later preset has cleared it
+            for key, value in flatten(self.tree["strategies"].get(layer.parent) or {}).items():
+                if f"{new}.{key}" not in self.sources:
+                    self.set({f"{new}.{key}": value}, self.sources[f"{old}.{key}"])
+            if not keeps_parent:
+                self.clear(old)
+
     def _lower(self, limits: Tree, source: Layer) -> None:
         for key, limit in flatten(limits).items():
             value = self.value(key)
@@ -115,19 +129,30 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
     methods = [name for name in presets if kind(name) == "methods"]
     recorded = flatten(records[-1].keys) if records else {}
     objectives = _objective_among(methods, recorded.get("objective.name"))
-    has_own = any("objective.name" in flatten(layer.keys) for layer in (*records, *files, *typed))
+    of_plugins = [item for item in items if isinstance(item, Layer) and item.kind == "plugin"]
+    has_own = any("objective.name" in flatten(layer.keys) for layer in (*records, *of_plugins, *files, *typed))
     adapting = adapting_presets(benchmarks) if weights and not objectives and not has_own else []
-    in_order = [*objectives, *adapting, *(name for name in methods if name not in objectives)]
+    others = [item for item in items if item in of_plugins or (item in methods and item not in objectives)]
     fixed = _fixed_in(records[-1]) if records else _fixed_by(benchmarks)
-    below = [*_layers(benchmarks), *records, *_layers(in_order), *fixed, *([weights] if weights else [])]
+    below = [*_layers(benchmarks), *records, *_layers([*objectives, *adapting, *others])]
+    above = [*fixed, *([weights] if weights else [])]
     sizes = _layers([name for name in presets if kind(name) == "sizes"])
 
     setting = {**{key: DEFAULTS[key] for key in SETTING}, "pretrained": weights is not None}
-    for layer in (*below, *files, *typed):
+    for layer in (*below, *above, *files, *typed):
         setting.update((key, value) for key, value in flatten(layer.keys).items() if key in SETTING)
 
     stack = Stack()
+    # Other presets know a plug-in's objective by its parent's name, so it takes its own last.
+    heirs = [layer for layer in of_plugins if layer.parent]
     for layer in below:
+        if not (layer.parent and "objective" in layer.keys):
+            stack.add_preset(layer, setting)
+    for place, layer in enumerate(heirs):
+        parents = [heir.parent for heir in heirs]
+        is_named = presets.count(str(layer.parent)) > parents.count(layer.parent)
+        stack.hand_over(layer, keeps_parent=is_named or layer.parent in parents[place + 1 :])
+    for layer in above:
         stack.add_preset(layer, setting)
     of_presets = stack.value("objective.name")
     for layer in files:
@@ -210,8 +235,8 @@ def adapting_presets(named: Iterable[str | Layer]) -> list[str]:
     return [layer.keys["adapts_with"] for layer in layers if "adapts_with" in layer.keys]
 
 
-def _layers(presets: Sequence[str]) -> list[Layer]:
-    return [layer for name in presets for layer in preset_layers(name)]
+def _layers(presets: Sequence[str | Layer]) -> list[Layer]:
+    return [layer for one in presets for layer in (preset_layers(one) if isinstance(one, str) else [one])]
 
 
 def _number(value: Any) -> float:

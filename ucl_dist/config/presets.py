@@ -34,8 +34,9 @@ class Layer:
     """The keys of one preset, one file or one override."""
 
     name: str
-    kind: str  # benchmarks, methods or sizes; or file, record (a run's own config), weights, command or implied
+    kind: str  # benchmarks, methods, sizes or plugin; or file, record (a run's config), weights, command or implied
     keys: Tree
+    parent: str | None = None  # of a plug-in's method: the shipped one whose preset and place it takes
 
     @property
     def is_users(self) -> bool:
@@ -72,7 +73,7 @@ def unfolded(
     `read_record` gives the keys of a file that is a run's own config, and None for any other.
     """
     for name in names:
-        if name in PRESETS:
+        if name in PRESETS or (name.isidentifier() and not Path(name).is_file()):  # which may be a plug-in's
             yield name
             continue
         path = _file(name)

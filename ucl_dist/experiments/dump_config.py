@@ -8,7 +8,8 @@ from ucl_dist.experiments.loading import Resolved
 
 def with_sources(resolved: Resolved) -> str:
     """`-c` takes the result. Keys that the run has no use for are left out."""
-    lines = _lines(resolved.config.model_dump(mode="json"), "", resolved)
+    launch = {"history": {"size", "changes"}}  # which would be untrue of a file that its user has edited
+    lines = _lines(resolved.config.model_dump(mode="json", exclude=launch), "", resolved)
     width = min(44, max(len(text) for text, _ in lines))
     return "".join(f"{text:<{width}}  # {source}\n" if source else f"{text}\n" for text, source in lines)
 

@@ -107,7 +107,8 @@ def _parts(choice: str) -> list[str]:
 @cache
 def _strategies_of(choice: str) -> set[str]:
     presets = [layer.keys for part in _parts(choice) if part in PRESETS for layer in preset_layers(part)]
-    return {name for keys in presets for name in keys.get("strategies", {})}
+    of_plugins = {part for part in _parts(choice) if part.isidentifier() and part not in PRESETS}
+    return {*of_plugins, *(name for keys in presets for name in keys.get("strategies", {}))}
 
 
 def _left_off(axes: Sequence[Sequence[str]], choices: Sequence[str]) -> set[str]:

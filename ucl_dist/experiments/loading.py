@@ -131,8 +131,11 @@ def _with_plugins_presets(named: Sequence[str | Layer], overrides: Sequence[str]
 
 def _with_the_users_changes(config: Config, stack: Stack) -> Config:
     """Record the keys that are not the presets', and the size. Those of a run's own config stay among them."""
-    own = [key for key, layer in stack.sources.items() if layer.is_users or key == "model.weights_checksum"]
-    changes = sorted({*config.history.changes, *own} - OPERATIONAL)
+    if config.history.changes is None and not any(layer.kind == "benchmarks" for layer in stack.sources.values()):
+        return config  # a file with every key says nothing of which are its user's
+    brought = ("model.weights_checksum", "weights")
+    own = [key for key, layer in stack.sources.items() if layer.is_users or (key, layer.kind) == brought]
+    changes = sorted({*(config.history.changes or ()), *own} - OPERATIONAL)
     size = next((layer.name for layer in stack.sources.values() if layer.kind == "sizes"), config.history.size)
     history = config.history.model_copy(update={"size": size, "changes": tuple(changes)})
     return config.model_copy(update={"history": history})

@@ -45,6 +45,7 @@ class Journal:
         line, names, readback = self._pending
         self._pending = None
         numbers = dict(zip(names, readback.wait().tolist(), strict=True))
+        numbers = {name: x for name, x in numbers.items() if math.isfinite(x) or not name.startswith("log.")}
         broken = [f"{name} is {value}" for name, value in numbers.items() if not math.isfinite(value)]
         if broken:
             raise RunError(
