@@ -101,7 +101,9 @@ def test_configs_shows_where_each_value_came_from_and_can_be_read_back(capsys):
     assert expected.items() | {("flip", "default")} <= sources.items()
     assert "predictor_hidden" not in yaml.safe_load(shown)["model"]
     Path("again.yaml").write_text(shown)
-    assert load_config(["again.yaml"]) == load_config(["cifar10_seq", "my.yaml", "small"], ["seed=3"])
+    again, first = load_config(["again.yaml"]), load_config(["cifar10_seq", "my.yaml", "small"], ["seed=3"])
+    assert again == first.model_copy(update={"history": again.history})
+    assert (again.history.changes, first.history.changes) == (None, ("seed", "views.hue"))
 
 
 def test_a_files_paths_take_variables_and_python_takes_a_tilde(tiny, monkeypatch):
