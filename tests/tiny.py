@@ -23,7 +23,7 @@ CHECKOUT = Path(ucl_dist.__file__).parent.parent
 # A network this narrow doubles a rounding error with every step at the papers' rates, so comparisons go slowly.
 PRECISE = ("train.precision=fp64", "optimizer.lr=3e-6")
 RESNET = ["model.stem=cifar", "model.width=2"]
-VIT = ["model.backbone=timm/vit_tiny_patch16_224", "model.args={patch_size: 4, embed_dim: 6, depth: 1}"]
+VIT = ["model.backbone=timm/vit_tiny_patch16_224", "model.args={patch_size: 4, embed_dim: 12, depth: 1}"]
 KEYS = [
     *(
         "data.tasks=3",

@@ -4,16 +4,21 @@ import numpy as np
 import pytest
 
 from tests.tiny import PRECISE, assert_same_run, final_state, losses
+from tests.workflows.test_check import on
 from ucl_dist.config.presets import PRESETS, kind
 from ucl_dist.experiments.registry import Registry
+from ucl_dist.workflows.check import check
 
 ONLINE = ("mcc", "mcc_loo", "mcc_cla", "emp_ssl", "minred", "scale", "cmp", "cla_e", "cla_r", "climb")
-ELSEWHERE = (*ONLINE, "cmp_byol", "simclr_osiris", "whiten")  # the last takes no steps, and has its own tests
+TOGETHER = ("moco", "lora", "merge", "temporal", "cutout")
+ELSEWHERE = (*ONLINE, *TOGETHER, "cmp_byol", "finetune", "simclr_osiris", "whiten")  # the last takes no steps
 METHODS = [
     *(("folder_seq", name, *["memory.capacity=8"] * (name != "cmp")) for name in ONLINE),
     *(("folder_split", name) for name in PRESETS if kind(name) == "methods" and name not in ELSEWHERE),
     ("folder_seq", "cmp_byol"),
     ("folder_seq", "osiris_r"),
+    ("folder_split", *TOGETHER),
+    ("folder_split", "mae", "lora", "cla_e", "model.args.drop_path_rate=0.2", "model.args.depth=2"),
     ("folder_split", "dino", "lump", "agem", "views.groups.local.size=8", "objective.frozen_steps=2"),
     ("folder_split", "lump", "atd", "cassle"),
     ("folder_split", "barlow", "der", "atd", "si"),
@@ -31,14 +36,16 @@ def test_the_methods_here_cover_the_registries(tiny):
 
 @pytest.mark.xdist_group("pool")
 @pytest.mark.parametrize("method", METHODS, ids=" ".join)
-def test_three_ranks_give_the_run_of_one(tiny, pool, method):
-    words = [*method, *PRECISE, "stream.epochs=1", "stream.per_task=9"]  # a batch of 5, and one of 4
-    three = tiny.train(*words, name="three", on=pool(3))
-    assert three.results()["world_size"] == 3
-    assert_same_run(tiny.train(*words), three, exact=False)
+def test_a_method_is_the_same_on_three_ranks_resumed_and_recomputed_and_its_strategies_act(tiny, pool, method):
+    config = tiny.config(*method, "stream.epochs=1", "stream.per_task=9")  # a batch of 5, and one of 4
+    findings = list(check(config, on(pool)))
+    assert len(findings) == 3 + len(config.strategies)
+    assert [(one.claim, one.fault) for one in findings if one.fault] == []
 
 
-@pytest.mark.parametrize("method", METHODS, ids=" ".join)
+@pytest.mark.parametrize(
+    "method", [("mcc", "memory.capacity=8"), ("folder_split", "lump", "atd", "cassle")], ids=" ".join
+)
 def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(tiny, method):
     words = [*method, "optimizer.lr=0.001", "train.gradient_cosine=true", "eval.every_steps=4"]
     unbroken = tiny.train(*words, name="unbroken")

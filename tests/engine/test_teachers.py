@@ -64,6 +64,8 @@ AVERAGES = {
     "cmp_byol objective.momentum=0.8": (lambda _: 0.8, "own"),
     "dino objective.momentum=0.8 objective.frozen_steps=0": (rising, "own"),
     "dino objective.momentum=0.8 stream.mode=online": (lambda _: 0.8, "own"),
+    "moco objective.momentum=0.8": (lambda _: 0.8, "learner"),
+    "byol lora objective.momentum=0.8": (rising, "learner"),
     "cla_e strategies.cla_e.momentum=0.8": (lambda _: 0.8, "start"),
 }
 
@@ -112,6 +114,14 @@ def test_dinos_centre_follows_its_teachers_logits_and_its_prototypes_wait(tiny):
             moved.append(not torch.equal(dino.prototypes.weight, prototypes.weight))
         torch.testing.assert_close(dino.centre, centre)
         assert moved == [False, False, True]
+
+
+def test_mocos_negatives_are_the_newest_keys_of_each_view(tiny):
+    with tiny.trainer(*OFFLINE, "moco", "agem", "objective.queue=12", "objective.momentum=1") as run:
+        moco, keys = run.learner.objective, []
+        for _ in range(5):  # the last two with side gradients, whose keys do not count
+            keys += nn.functional.normalize(moco.teacher.embeddings(run.run()), dim=-1).flatten(1).tolist()
+        assert sorted(moco.queue.flatten(1).tolist()) == sorted(keys[-12:])
 
 
 WRAPPING = """

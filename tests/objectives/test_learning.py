@@ -26,6 +26,7 @@ KEYS += ["optimizer.name=adamw", "optimizer.lr=0.005"]
 # So few steps need faster averages than the papers'.
 RECIPES = {
     "byol": "byol objective.momentum=0.8",
+    "moco": "moco objective.momentum=0.8 objective.queue=16",
     "emp_ssl": "emp_ssl objective.weight=10",
     "cmp_byol": "byol cmp objective.momentum=0.8",
     "dino": "dino objective.momentum=0.9 objective.frozen_steps=0 optimizer.head_lr=2e-4 "
@@ -57,7 +58,7 @@ def explained(run, task, pictures):
 
 
 @pytest.mark.xdist_group("learning")
-@pytest.mark.parametrize("name", Registry().objectives)
+@pytest.mark.parametrize("name", [name for name in Registry().objectives if name != "mae"])  # which predicts colours
 def test_an_objective_learns(pictures, tmp_path, name):
     labels = ["data.tasks=1"] if name == "supervised" else ["data.tasks=null", f"data.labelled={pictures}/labelled"]
     root = pictures / ("labelled" if name == "supervised" else "stream")

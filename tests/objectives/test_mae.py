@@ -7,7 +7,7 @@ import torch
 
 import ucl_dist
 from tests.strategies.test_authors import normal
-from tests.tiny import VIT
+from tests.tiny import VIT, losses
 from ucl_dist.data.views.draws import Draws
 from ucl_dist.engine.learner import Learner
 from ucl_dist.experiments.registry import Registry
@@ -32,7 +32,11 @@ def summary(loss, crops, mask_token):
 
 
 # From github.com/facebookresearch/mae at efb2a8062c20, with these weights and masks, in fp64.
-EXPECTED = {}
+EXPECTED = {
+    "objective.normalised=true": [1.8356736908208697, -0.028401570458380977, 0.012413489302113178],
+    "objective.normalised=false": [1.828599644733578, 0.023044956078106478, 0.015034900237419407],
+    "objective.masked=0.4": [1.9427965754202643, 0.004848347664683211, 0.03180650407330196],
+}
 
 
 @pytest.mark.parametrize("key", EXPECTED)
@@ -77,9 +81,19 @@ def test_a_vit_sees_exactly_the_patches_that_are_kept(library):
 def test_each_crop_and_each_step_has_a_mask_of_its_own(tiny, monkeypatch):
     masks, call = [], Tokens.__call__
     with tiny.trainer("mae", "finetune", "views.count=2") as run:
-        monkeypatch.setattr(Tokens, "__call__", lambda self, x, keep: (masks.extend(keep.tolist()), call(self, x, keep))[1])
+        monkeypatch.setattr(
+            Tokens, "__call__", lambda self, x, keep: (masks.extend(keep.tolist()), call(self, x, keep))[1]
+        )
         run.run(2)
     assert len(set(map(tuple, masks))) == len(masks) == 20
+
+
+def test_it_learns_to_predict_masked_patches(tiny):
+    words = ["folder_split", "mae", "data.tasks=1", "stream.per_task=8", "stream.batch=8", "stream.epochs=150"]
+    words += ["views.area=[1,1]", "views.ratio=[1,1]", "views.flip=0", "objective.masked=0.5", "optimizer.lr=0.01"]
+    words += ["data.size=8", "model.args.patch_size=2"]
+    errors = losses(tiny.train(*words))
+    assert sum(errors[-5:]) / 5 < 0.85  # predicting zeros gives 11 / 12
 
 
 CARELESS = """

@@ -11,16 +11,23 @@ from ucl_dist.experiments.registry import Registry
 from ucl_dist.runtime.errors import UserError
 
 OBJECTIVES, STRATEGIES = Registry().objectives, Registry().strategies
-MULTI_CROP = ("mcc", "mcc_loo", "emp_ssl", "cmp", "cmp_byol", "dino")
+KEYS = {"adapt": ["update.enabled=false", "model.whitening=false"]}  # updates have tests of their own
+MULTI_CROP = ("mcc", "mcc_loo", "emp_ssl", "cmp", "cmp_byol", "dino", "lejepa")
 REFUSED = {
+    **{(name, "temporal"): "two views" for name in ("supervised", "mae")},
+    ("mae", "pnn"): "resnet18",
     ("supervised", "lump"): "no one label",
-    **{(name, "pnr"): "one other view" for name in MULTI_CROP},
+    **{(name, "pnr"): "one other view" for name in (*MULTI_CROP, "mae")},
     **{
         ("supervised", name): "self-supervised projector"
         for name in ("cassle", "pnr", "cromo", "cla_e", "cla_r", "climb")
     },
-    **{(name, "pnn"): "one backbone" for name in ("byol", "scale", "cmp_byol", "dino")},
-    **{(name, "gss"): "single images" for name in OBJECTIVES if name not in ("simsiam", "byol", "supervised")},
+    **{(name, "pnn"): "one backbone" for name in ("byol", "scale", "cmp_byol", "dino", "moco")},
+    **{
+        (name, "gss"): "single images"
+        for name in OBJECTIVES
+        if name not in ("simsiam", "byol", "supervised", "moco", "mae")
+    },
     **{(name, kind): "goes with" for name in OBJECTIVES if name != "simclr" for kind in ("osiris_r", "osiris_d")},
 }
 
@@ -29,7 +36,7 @@ REFUSED = {
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_an_objective_and_a_strategy_train_across_tasks_or_are_refused(tiny, objective, strategy):
     words = ["folder_split", objective, "finetune", strategy]
-    words += ["stream.epochs=1", "data.tasks=2", "stream.per_task=9"]
+    words += ["stream.epochs=1", "data.tasks=2", "stream.per_task=9", *KEYS.get(objective, [])]
     if reason := REFUSED.get((objective, strategy)):
         with pytest.raises(UserError, match=reason):
             tiny.config(*words)
@@ -54,7 +61,7 @@ def test_debug_is_long_enough_for_a_strategy_to_change_the_losses(strategy, with
         )
         return [line["loss"] for line in ucl_dist.read_metrics(ucl_dist.train(config))]
 
-    assert run(strategy) != run()
+    assert run(strategy, *["stream.sources=50"] * (strategy == "temporal")) != run()
 
 
 @pytest.mark.parametrize("policy", ["similarity", "reservoir", "fifo", "psa", "per_task"])
@@ -66,6 +73,7 @@ def test_any_memory_policy_goes_with_any_objective(tiny, objective, policy):
         "replay",
         f"memory.policy={policy}",
         "memory.capacity=6",
+        *KEYS.get(objective, []),
         "stream.epochs=1",
     ) as run:
         run.run(7)
@@ -131,7 +139,12 @@ def test_no_file_outside_a_method_names_it():
     }:
         strings = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         named = {name for name in strings & parts.keys() if inspect.getfile(parts[name]) != str(path)}
-        # These are also the loss scale, a paper with its benchmarks, and the purpose of replayed images' views.
-        homonyms = {"scale", "cassle", *(["replay"] if path.parent.name == "strategies" else [])}
-        weighed = {"adapt", "alignment", "atd", "si", "simsiam", "byol"} if path.parent.name == "objectives" else set()
+        # These are also the loss scale, a paper with its benchmarks, a way to treat spellings,
+        # and the purpose of replayed images' views.
+        homonyms = {"scale", "cassle", "merge", *(["replay"] if path.parent.name == "strategies" else [])}
+        weighed = (
+            {"adapt", "alignment", "atd", "replay", "si", "simsiam", "byol"}
+            if path.parent.name == "objectives"
+            else set()
+        )
         assert named <= homonyms | weighed, path

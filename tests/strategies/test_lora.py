@@ -40,10 +40,11 @@ def summary(made, adapters):
 
 
 def test_an_output_and_its_gradients_are_pefts():
-    """These are from PEFTVERSION, with r=2 and lora_alpha=3, in fp64."""
+    """These are from github.com/huggingface/peft at its release 0.22.0, with r=2 and lora_alpha=3, in fp64."""
+    expected = [-0.9133396244108516, -11.813654880400964, -5.326880475507021, 6.9515871232684106, -6.517408942205815]
     made = adapted(network())
     adapters = [weight for name, weight in made.named_parameters() if "lora" in name]
-    assert summary(made, adapters) == pytest.approx(PEFTFIGURES, rel=1e-12)
+    assert summary(made, adapters) == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize("library", ["timm", "torchvision", "ViTModel"])
@@ -95,6 +96,15 @@ def test_a_branch_may_add_drop_or_change_adapters(tiny, first, then, without_rep
     before, after = (ucl_dist.load_encoder(*one).backbone.conv1.weight for one in ((parent.path, 0), (branch.path, 2)))
     torch.testing.assert_close(after, before, rtol=0, atol=1e-9)
     assert branch.metrics()[-4]["loss"] == pytest.approx(parent.metrics()[2]["loss"], rel=1e-9)
+
+
+def test_an_update_judges_and_ships_the_merged_encoder(tiny):
+    with tiny.trainer("folder_split", "adapt", "lora", "train.precision=fp64") as run:
+        before, start = copy.deepcopy(run.trainer.state_dict()), run.learner.encoder.state_dict()
+        run.run(2)
+        assert not torch.equal(run.learner.encoder.layer4[0].conv2.weight, start["layer4.0.conv2.weight"])
+        torch.testing.assert_close(run.learner.encoder_in(before).state_dict(), start, rtol=0, atol=0)
+    assert len(tiny.train("folder_split", "adapt", "lora").results()["verdicts"]) == 3
 
 
 @pytest.mark.parametrize("method", ["simsiam", "dino lora"])

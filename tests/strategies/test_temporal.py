@@ -11,6 +11,7 @@ import ucl_dist
 from tests.images import write_image
 from tests.tiny import Tiny, assert_same_run
 from ucl_dist.cli import main
+from ucl_dist.data.frames import read_frames
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.engine.crops import Crops
 from ucl_dist.runtime.errors import UserError
@@ -64,7 +65,7 @@ def test_positives_are_all_and_only_the_near_frames_that_a_step_may_read(clips, 
 
 
 def test_a_view_has_the_pixels_of_the_frame_that_it_shows(clips, tmp_path):
-    with named(clips, tmp_path, "mcc", "finetune", "stream.mode=offline") as (run, _):
+    with named(clips, tmp_path, "folder_split", "mcc") as (run, _):
         step = run.run()
         crops = step.crops["main"]
         own, other = (step.batch([one]).pixels[0] for one in (crops, Crops(crops.frames[:, 1], crops.views)))
@@ -74,7 +75,12 @@ def test_a_view_has_the_pixels_of_the_frame_that_it_shows(clips, tmp_path):
 
 @pytest.mark.parametrize(
     ("rule", "reason"),
-    [("folders", "told the labels"), ("(x)", "does not match"), ("clip", "with a group"), ("null", "set stream.sources")],
+    [
+        ("folders", "told the labels"),
+        ("(x)", "does not match"),
+        ("clip", "with a group"),
+        ("null", "set stream.sources"),
+    ],
 )
 def test_sources_that_make_no_sense_are_refused(clips, tmp_path, rule, reason):
     with pytest.raises(UserError, match=reason):
@@ -87,8 +93,6 @@ def test_core50s_sources_are_its_clips(tmp_path):
             write_image(tmp_path / "core" / f"s{recording}" / f"o{number // 2 + 1}" / f"{number % 2}.png", number)
     keys = [f"data.root={tmp_path / 'core'}", "data.loader=direct", "stream.batch=4", "train.device=cpu", "data.size=8"]
     config = ucl_dist.load_config("core50_seq", "temporal", "debug", *keys)
-    from ucl_dist.data.frames import read_frames
-
     frames = read_frames(config, prepare(config.data))
     assert (frames.sources.tolist(), frames.places.tolist()) == ([i - i % 2 for i in range(200)], [0, 1] * 100)
 
@@ -127,7 +131,7 @@ def test_such_a_run_resumes_and_is_reported_and_a_wrong_order_is_refused(tiny):
     tiny.train(*words, "train.stop_after=3")
     assert_same_run(tiny.train(*words), tiny.train(*words, name="unbroken"), exact=True)
     assert "code of stream order by_class" in tiny.train(*words).identity()
-    assert main(["compare", "run"]) == main(["eval", "run"]) == 0
+    assert main(["report", "run"]) == main(["eval", "run"]) == 0
     with pytest.raises(UserError, match="each id that it is given"):
         tiny.train(*words, "stream.options.skip=1", name="wrong")
     with pytest.raises(UserError, match="sequential"):

@@ -47,12 +47,17 @@ class Tokens:
             if keep is None:
                 return None
             others = tokens.shape[1] - count
-            return torch.cat([tokens[:, :others], tokens[:, others:].take_along_dim(keep[..., None], 1)], 1)
+            return torch.cat([tokens[:, :others], picked(tokens[:, others:], keep)], 1)
 
         with ExitStack() as hooks:
             hooks.enter_context(self._first.register_forward_hook(mask))
             hooks.enter_context(self._last.register_forward_hook(lambda _, __, tokens: last.append(tokens)))
             return self._backbone(crops), last[0]
+
+
+def picked(rows: Tensor, numbers: Tensor) -> Tensor:
+    """Return each crop's `rows`, [crops, count, width], that have its `numbers`, [crops, picked]."""
+    return rows.gather(1, numbers[..., None].expand(-1, -1, rows.shape[-1]))
 
 
 def _layers(backbone: nn.Module) -> tuple[nn.Module, nn.Module, nn.Module]:

@@ -12,7 +12,7 @@ from ucl_dist.config.section import Count
 from ucl_dist.data.views.draws import Draws
 from ucl_dist.engine.learner import Learner
 from ucl_dist.engine.step import Step
-from ucl_dist.models.tokens import Tokens
+from ucl_dist.models.tokens import Tokens, picked
 from ucl_dist.objectives.objective import Objective
 from ucl_dist.runtime.errors import UserError
 
@@ -79,7 +79,7 @@ class MAE(Objective):
         masked = order[:, self.seen :]
         inputs = [leading, seen + self.positions[order[:, : self.seen]], self.mask_token + self.positions[masked]]
         predicted = self.predict(self.blocks(torch.cat(inputs, 1))[:, -masked.shape[1] :])
-        target = tokens.patches(crops).take_along_dim(masked[..., None], 1).to(self.positions.dtype)
+        target = picked(tokens.patches(crops), masked).to(self.positions.dtype)
         if self.options.normalised:
             target = (target - target.mean(-1, keepdim=True)) / (target.var(-1, keepdim=True) + 1e-6).sqrt()
         return features, {"error": (predicted - target).square().mean((1, 2))}

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,7 +56,7 @@ class MoCo(Objective):
     def after_step(self, step: Step) -> None:
         self.teacher.follow(self.options.momentum)
         keys = step.notes["keys"][-len(self.queue) :]
-        self.queue[(self.oldest + torch.arange(len(keys), device=keys.device)) % len(self.queue)] = keys
+        self.queue[step.tensor((self.oldest + np.arange(len(keys))) % len(self.queue))] = keys
         self.oldest = (self.oldest + len(keys)) % len(self.queue)
 
 

@@ -36,7 +36,12 @@ def test_draws_are_uniform_independent_and_each_crops_own():
     values = draws.uniform("a", 100)
     assert stats.kstest(values.flatten(), "uniform").pvalue > 0.01
     assert stats.kstest(draws.normal("a", 100).flatten(), "norm").pvalue > 0.01
-    others = draws.uniform("b", 100), Draws(torch.arange(300), "two").uniform("a", 100), values.roll(1, 0), values.roll(1, 1)
+    others = (
+        draws.uniform("b", 100),
+        Draws(torch.arange(300), "two").uniform("a", 100),
+        values.roll(1, 0),
+        values.roll(1, 1),
+    )
     assert max(abs(np.corrcoef(values.flatten(), other.flatten())[0, 1]) for other in others) < 0.02
     assert torch.equal(Draws(torch.tensor([7, 2]), "one").uniform("a", 100), values[[7, 2]])
 
@@ -48,7 +53,7 @@ def cut(side, holes):
     return crops, centres, float((Cutout(side=side, holes=holes)(crops, draws, Views(mean=(0, 0, 0))) * crops).sum())
 
 
-@pytest.mark.parametrize(("side", "holes", "expected"), CUTFIGURES)
+@pytest.mark.parametrize(("side", "holes", "expected"), [(0.5, 1, 10367.179718097137), (0.4, 3, 7738.068170997235)])
 def test_cutout_takes_its_authors_pixels(side, holes, expected):
     """The figures are from github.com/uoguelph-mlrg/Cutout at 287f934ea5fa, with these centres."""
     assert cut(side, holes)[2] == pytest.approx(expected, rel=1e-12)
@@ -79,7 +84,12 @@ def test_a_group_of_views_has_its_own_augmentations(tiny):
 
 
 def test_an_augmentation_and_its_options_are_part_of_a_run(tiny):
-    words = [(), ("cutout",), ("cutout", "views.augmentations.cutout.holes=2"), ("cutout", "views.augmentations.cutout=null")]
+    words = [
+        (),
+        ("cutout",),
+        ("cutout", "views.augmentations.cutout.holes=2"),
+        ("cutout", "views.augmentations.cutout=null"),
+    ]
     runs = [tiny.train(*own, "train.stop_after=0", name=None) for own in words]
     assert len({run.path for run in runs}) == 3
     assert [run.identity().method for run in runs[:2]] == ["mcc+replay", "mcc+replay+cutout"]
