@@ -18,7 +18,6 @@ METHODS = [
     ("folder_seq", "cmp_byol"),
     ("folder_seq", "osiris_r"),
     ("folder_split", *TOGETHER),
-    ("folder_split", "mae", "lora", "cla_e", "model.args.drop_path_rate=0.2", "model.args.depth=2"),
     ("folder_split", "dino", "lump", "agem", "views.groups.local.size=8", "objective.frozen_steps=2"),
     ("folder_split", "lump", "atd", "cassle"),
     ("folder_split", "barlow", "der", "atd", "si"),
@@ -26,6 +25,7 @@ METHODS = [
     ("folder_split", "supervised", "der"),
     ("folder_seq", "lump", "memory.policy=reservoir", "model.bn_views=2", "stream.order=blurred"),
 ]
+WITH_DROPOUT = ("folder_split", "mae", "lora", "cla_e", "model.args.drop_path_rate=0.2", "model.args.depth=2")
 
 
 def test_the_methods_here_cover_the_registries(tiny):
@@ -35,7 +35,7 @@ def test_the_methods_here_cover_the_registries(tiny):
 
 
 @pytest.mark.xdist_group("pool")
-@pytest.mark.parametrize("method", METHODS, ids=" ".join)
+@pytest.mark.parametrize("method", [*METHODS, WITH_DROPOUT], ids=" ".join)
 def test_a_method_is_the_same_on_three_ranks_resumed_and_recomputed_and_its_strategies_act(tiny, pool, method):
     config = tiny.config(*method, "stream.epochs=1", "stream.per_task=9")  # a batch of 5, and one of 4
     findings = list(check(config, on(pool)))
