@@ -1,6 +1,7 @@
 """Losses and their gradients against what the authors' code gave for the same inputs, in fp64.
 
-Networks are fixed maps here, so a figure is of the method's own arithmetic.
+Networks are fixed maps here, so a figure is of the method's own arithmetic. Each group of figures names the
+repository on GitHub, and the commit, that gives it.
 """
 
 from types import SimpleNamespace
@@ -89,24 +90,34 @@ def ours(*words):
 
 
 EXPECTED = {
+    # giacomo-cgn/cmp at 4a9d7ac0d559. BYOL's first term has the sign of its formula.
     "cifar100_seq cmp": [-25.627333279701197, -6.565462592345094, 0.0],
     "cifar100_seq byol cmp": [1433.2832290873441, -52.73451392539544, 0.0],
+    # lefebvju/climb at bebb1a00f7f7
     "cifar100_budget cla_e": [3.386552767729729, -0.019753232839713905, 0.06998429431908113],
     "cifar100_budget cla_r": [3.735092700898316, -0.019753232839713905, -0.11888255039510842],
+    # SkrighYZ/Osiris at c4ae5f9c4b8b
     "cifar100_split osiris_r": [17.135684149641108, -1.3128764777795727, -0.7738662506613414],
     "cifar100_split osiris_d": [17.305409994386814, -1.5457797720428534, -0.4222657658690536],
+    # DonkeyShot21/cassle at b5b0929c3b46
     "cifar100_cassle barlow cassle": [2.080010934606536, 0.25807425991704935, 0.0],
     "cifar100_cassle byol cassle": [5.656204683330846, 0.24048492661351573, 0.0],
     "cifar100_cassle vicreg cassle": [49.55271473167656, -1.7501339971019787, 0.0],
     "cifar100_cassle simclr cassle": [8.702447805599665, -1.014515973101857, 0.0],
+    # alviur/CVPR_PFR at b95f70139f76
     "cifar100_cassle barlow pfr": [-0.8523260979908316, -4.978267714884863, 0.0],
+    # csm9493/PNR at 123d9c5a966f. Its Barlow Twins gives 1 more, since its distance is -cos and ours 2 - 2 cos.
     "cifar100_cassle barlow pnr": [1.0926288867352043, 0.17767287570872592, 0.0],
     "cifar100_cassle byol pnr": [4.668822635459514, 0.16008354240519213, 0.0],
     "cifar100_cassle vicreg pnr": [42.96488282120968, -2.488424311897915, 0.0],
     "cifar100_cassle simclr pnr": [9.75431719362983, -0.48559636074637325, 0.0],
+    # CroMo-Mixup's formula, on the Barlow Twins loss of DonkeyShot21/cassle at b5b0929c3b46
     "cifar100_cassle barlow cromo": [2.3624006564543043, 0.13541620917977756, -0.036663792066726444],
+    # facebookresearch/dino at 7c446df5b9f4
     "cifar100_split dino": [7.842280578332737, 0.029596716244882137, 0.0],
+    # MINIMAL.md of rbalestr-lab/lejepa at eddffdd857a1
     "cifar100_split lejepa": [0.2702539357616966, -0.02223320220346833, 0.0],
+    # facebookresearch/moco at a419ef282fc9, as the mean of both directions
     "cifar100_split moco": [2.9730588775713174, -0.8522058604353386, 0.0],
 }
 
@@ -124,7 +135,7 @@ def drifting(count=900):
 
 
 def test_climbs_memory_takes_its_authors_decisions():
-    """Theirs had the same random numbers, and the corrections that the methods page lists."""
+    """Theirs had the same random numbers, and the corrections that the methods page lists. Its commit is not known."""
     embeddings, rng = drifting(), np.random.default_rng(1)
     clusters = Clusters(most_short=6, most_long=5, size=4)
     for slot, embedding in enumerate(embeddings):
