@@ -34,7 +34,7 @@ class Arrangement(Section):
     group: str | None = None
     """The column of the groups that are scored apart, or `none`."""
     train: tuple[str, ...] = ()
-    """The splits to train on. Default: `train` in any usual spelling."""
+    """The splits to train on. `rest` is the images without one. Default: `train` in any usual spelling."""
     test: tuple[str, ...] = ()
     """The splits to score on. Default: `test` if it has labels, or else `val`."""
     tasks: tuple[str, ...] = ()
@@ -42,9 +42,11 @@ class Arrangement(Section):
     dates: Literal["day_first", "month_first"] | None = None
     """How to read a task such as `3/4/2026`."""
     missing: Literal["stop", "skip", "keep"] = "stop"
-    """For images without a label or a split, or with a mark such as `NA` or `-1`, which `keep` takes for a class."""
+    """For images without a label or a split, or with a mark such as `NA` or `-1`, which `keep` takes for a class.
+    `skip` also accepts a series of shards with gaps."""
     spellings: Literal["stop", "merge", "keep"] = "stop"
-    """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart."""
+    """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart,
+    and takes `cat|dog` for a class of its own."""
     order: Literal["name", "listed"] = "name"
     """The order of a task's images. `stream.shuffle=false` makes it `listed`, which is that of a list or a pack."""
     images: str | None = None
@@ -100,8 +102,8 @@ class Data(Section):
     split_seed: Seed = 0
     """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
     max_side: Annotated[int, Field(ge=8, le=4096)] = 512
-    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop. It rises with a
-    `size` above 224."""
+    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop. A panorama keeps a short
+    side of half of it. It rises with a `size` above 224."""
     range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits. Default: 0, and the dataset's depth."""
     least_white: Annotated[int, Field(ge=0, le=65535)] = 0

@@ -24,6 +24,8 @@ from PIL import Image
 from tests.images import picture
 from ucl_dist.config.data import Data
 from ucl_dist.config.layering import stacked
+from ucl_dist.data.sources.account import Account
+from ucl_dist.data.sources.arranging import Wanted, arrange
 from ucl_dist.data.sources.items import contents
 from ucl_dist.data.sources.layouts import read_catalog
 from ucl_dist.runtime.errors import UserError
@@ -237,6 +239,9 @@ DATES = [
     "cam_%Y.%m.%d",
     "%d.%m.%Y",
     "%-m-%-d-%Y",
+    "%B %-d, %Y",
+    "%y%m%d",
+    "KW%W_%Y",
 ]
 
 
@@ -282,8 +287,16 @@ LABELLED = parquet([{"image": cell(100 + n), "label": "ab"[n % 2]} for n in rang
         (tree("photo/cat", "photo/dog", "sketch/cat", "sketch/dog"), "either level"),
         (tree("2026-01/cat", "2026-01/dog", "2026-02/cat", "2026-02/dog"), "either level"),
         ({**tree("a", "b"), "a/old.zip": archive({"1.png": png(130)}, ".zip")}, "both image files and packs"),
-        (tree("train/a/abbey", "train/b/bar", "val/a/abbey", "val/b/bar"), "either level"),
+        (tree("train/x/abbey", "train/y/bar", "val/x/abbey", "val/y/bar"), "either level"),
         (tree("Dez 2025", "Mai 2026"), "dates or tasks"),
+        (tree("Jan", "Feb", "Mär"), "dates or tasks"),
+        (tree("Apr 2026", "Mai 2026", "Jun 2026"), "Mai 2026 seem to be dates"),
+        (listed(task=["Jan", "Feb", "Mär"]), "seem to be dates"),
+        (tree("a/abbey", "a/arch", "b/bar"), "only store"),
+        (listed(label=["a", "b", "a|b"]), "several classes"),
+        ({**tree("a", "b"), "val_rows.npy": b"\0"}, "may hold the splits"),
+        ({"part-0.parquet": LABELLED, "_delta_log/0.json": b"{}"}, "Delta table"),
+        ({"train-00001-of-00002.parquet": LABELLED}, "shard train-0 is not there"),
         ({f"{name}.{n}.png": png(100 + 3 * len(name) + n) for name in ("ox", "cat") for n in range(3)}, "file_prefix"),
         (tree("labelled/train/a", "labelled/train/b", "labelled/test/a", "months/2026-01"), "some images have a split"),
         (
@@ -360,6 +373,108 @@ def test_a_link_in_a_tar_is_the_file_that_it_leads_to(mode):
     with tarfile.open("all.tar", mode) as tar:
         tar.add(root, ".")
     assert stream_of("all.tar") == [("train", [(None, 100), (None, 101)])] * 2
+
+
+SPLIT_AND_LABELLED = list(enumerate(product(("fit", "fit", "score"), "ab"), 100))
+
+
+def laid_out(pattern, fit="", score=""):
+    names = {"fit": fit, "score": score}
+    return {pattern.format(n=n, s=names[s], c=c).lstrip("/"): png(n) for n, (s, c) in SPLIT_AND_LABELLED}
+
+
+def lines(pattern, *splits, **names):
+    chosen = [(n, names.get(s), c) for n, (s, c) in SPLIT_AND_LABELLED if s in (splits or names)]
+    return "".join(f"{pattern.format(n=n, s=s, c=c)}\n" for n, s, c in chosen).encode()
+
+
+PLAIN = laid_out("{s}/{c}/{n}.png", "train", "test")
+FLAT = laid_out("images/{n}.png")
+SPANISH = {"fit": "entrenamiento", "score": "prueba"}
+AS_PEOPLE_KEEP_THEM = {
+    "foreign splits": laid_out("{s}/{c}/{n}.png", **SPANISH),
+    "foreign splits in classes": laid_out("{c}/{s}/{n}.png", **SPANISH),
+    "foreign splits and a list": {**laid_out("{s}/{n}.png", **SPANISH), "l.csv": lines("{n}.png,{c}", *SPANISH)},
+    "a foreign column": {**FLAT, "l.csv": b"path,label,conjunto\n" + lines("{n}.png,{c},{s}", **SPANISH)},
+    "foreign lists": {**FLAT, **{f"{name}.csv": lines("{n}.png,{c}", split) for split, name in SPANISH.items()}},
+    "a test folder among classes": laid_out("{s}/{c}/{n}.png", score="test"),
+    "a foreign test folder among classes": laid_out("{s}/{c}/{n}.png", score="prueba"),
+    "a list of the test images alone": {**laid_out("{c}/{n}.png"), "testing_list.txt": lines("{c}/{n}.png", "score")},
+    "iNaturalist": laid_out("{s}/{c}/{n}.png", "train_mini", "val"),
+    "MXNet": {
+        **laid_out("{c}/{n}.png"),
+        "train.lst": lines("{n}\t0\t{c}/{n}.png", "fit"),
+        "val.lst": lines("{n}\t0\t{c}/{n}.png", "score"),
+    },
+    "Pets": {
+        **FLAT,
+        **{f"annotations/trimaps/{n}.png": png(n + 20) for n, _ in SPLIT_AND_LABELLED},
+        "annotations/trainval.txt": lines("{n} {c}", "fit"),
+        "annotations/test.txt": lines("{n} {c}", "score"),
+    },
+    "Label Studio": {
+        **FLAT,
+        "export.csv": b"image,choice,split\n" + lines("/data/upload/1/{n}.png,{c},{s}", fit="train", score="test"),
+    },
+    "MVTec": {
+        **{f"{'xy'[n % 2]}/{name}": content for n, (name, content) in enumerate(PLAIN.items())},
+        **{f"{top}/ground_truth/a/0.png": png(130) for top in "xy"},
+    },
+    "beside its archive": {**PLAIN, "archive.zip": archive(PLAIN, ".zip")},
+    "with Spark's leftovers": {**PLAIN, "train/a/_temporary/0/1.png": png(130)},
+}
+
+
+@pytest.mark.parametrize("name", AS_PEOPLE_KEEP_THEM)
+def test_test_images_are_found_under_any_name(name):
+    expected = [("train", [("a", 100), ("a", 102)]), ("train", [("b", 101), ("b", 103)])]
+    expected += [("test", [("a", 104)]), ("test", [("b", 105)])]
+    assert_is_read_as(expected, write(AS_PEOPLE_KEEP_THEM[name]))
+
+
+def test_an_archive_of_other_images_with_the_same_names_is_not_passed_over():
+    root = write({"0.png": png(100), "1.png": png(101), "more.zip": archive({"0.png": png(102)}, ".zip")})
+    assert len(stream_of(root, "data.read.levels=[any]")[0][1]) == 3
+
+
+@pytest.mark.parametrize("line", ["{n} {c}", "images/{n}.png {c}"])
+def test_a_label_in_a_text_list_may_have_spaces(line):
+    names = ["Cessna 172", "F/A 18"]
+    text = "".join(f"{line.format(n=n, c=names[n % 2])}\n" for n, _ in SPLIT_AND_LABELLED)
+    assert read_catalog(Data(root=write({**FLAT, "variants.txt": text.encode()}))).classes == names
+
+
+@pytest.mark.parametrize("ending", [".tar", ".txt"])
+def test_a_pack_or_a_list_for_each_class_gives_labels(ending):
+    own = {"n01440764": range(100, 103), "n01443537": range(103, 106)}
+    tars = {f"{c}.tar": archive({f"{n}.png": png(n) for n in own[c]}, ".tar") for c in own}
+    lists = {**FLAT, **{f"{c}.txt": "".join(f"{n}.png\n" for n in own[c]).encode() for c in own}}
+    expected = stream_of(write({f"{c}/{n}.png": png(n) for c in own for n in own[c]}))
+    assert_is_read_as(expected, write(tars if ending == ".tar" else lists))
+
+
+def test_a_file_whose_name_only_contains_the_letters_of_a_split_holds_none():
+    assert len(stream_of(write({**tree("a", "b"), "latest.json": b"{}"}))) == 4
+
+
+def test_a_labelled_set_is_offered_only_readings_with_labels():
+    labelled = write(tree("photo/cat", "photo/dog", "sketch/cat", "sketch/dog"))
+    with pytest.raises(UserError) as refusal:
+        read_catalog(Data(root=write(tree("2026-01")), labelled=labelled))
+    offered = re.findall(r"levels=\[(.*)\]", str(refusal.value))
+    assert offered == ["label", "group,label", "any,label", "split,label", "label,split"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (("2026-01", "2026-02/images", "2026-02/masks"), r"(?s)masks or copies.*levels=\[task\]"),
+        (("2026-02/test",), "only the split test"),
+    ],
+)
+def test_a_run_that_goes_on_takes_neither_masks_nor_test_images(folders, message):
+    with pytest.raises(UserError, match=message):
+        arrange(Account(write(tree(*folders))), Wanted("tasks", within="."))
 
 
 def test_the_account_counts_what_is_used_and_names_the_rest(messages):

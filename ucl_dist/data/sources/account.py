@@ -63,6 +63,9 @@ class Account:
         patterns = [path if anywhere or "/" in path else f"/{path}" for path in dict.fromkeys(paths)]
         return self.key("ignore", [*self.keys.ignore, *patterns[:EXAMPLES]])
 
+    def splitting(self, train: Iterable[str], test: Iterable[str]) -> str:
+        return f"{self.key('train', train)} {self.key('test', test)}"
+
     def stop(self, finding: str, *readings: tuple[str, str]) -> UserError:
         """Return an error that gives each reading of a finding, with the key that chooses it."""
         return UserError("\n".join([f"{self.source}: {finding}", *(f"  {case}: {key}" for case, key in readings)]))

@@ -14,7 +14,16 @@ from ucl_dist.data.sources.finding import Found, find
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.items import Packed
 from ucl_dist.data.sources.levels import Levels
-from ucl_dist.data.sources.names import MISSING, is_generic, is_split, spelling, split_in, splits_among
+from ucl_dist.data.sources.names import (
+    MISSING,
+    REST,
+    is_generic,
+    is_split,
+    spelling,
+    split_in,
+    splits_among,
+    tells_of_splits,
+)
 from ucl_dist.data.sources.rows import Row
 from ucl_dist.runtime.errors import UserError, listing
 
@@ -52,7 +61,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         return Arranged([], [], False, [], wanted.within, False)
     if not rows:
         others = [name for names in account.examples.values() for name in names]
-        forms = "Folders, .csv, .tsv, .txt and .jsonl lists, tars, zips, and Parquet and Arrow files are read."
+        forms = "Folders, .csv, .tsv, .txt, .lst and .jsonl lists, tars, zips, and Parquet and Arrow files are read."
         raise UserError(
             f"{account.source} holds no images" + (f", only {listing(others)}.\n{forms}" if others else ".")
         )
@@ -61,11 +70,14 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
     )
     if wanted.kind != "tasks":
         _add_prefixes(rows)
-    columns = ColumnRoles(rows, account)
+    columns = ColumnRoles(rows, account, is_trained_on=wanted.kind != "scored")
     columns.assign(role for role in roles if role not in (account.keys.levels or ()))
-    levels = Levels(rows, found.empty, account)
+    needs_labels = wanted.kind in ("classes", "scored")
+    levels = Levels(rows, found.empty, account, roles, needs_labels)
     labels_are_in_columns = "label" in account.origins
-    _read_splits(levels, found, account, wanted, roles)
+    _read_splits(levels, found, account, wanted)
+    for row in rows if REST in account.keys.train else []:
+        row.split = row.split or REST
     if account.keys.missing == "skip" and "split" in account.origins and any(row.split for row in rows):
         account.pass_over("images without a split", (row.path for row in rows if not row.split))
         rows[:] = [row for row in rows if row.split]
@@ -81,11 +93,11 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         lacking = list(dict.fromkeys(["label", *lacking]))
     columns.check_the_rest(lacking)
     _check_unread(account, lacking)
-    if not has_labels and wanted.kind in ("classes", "scored"):
+    if needs_labels and not has_labels:
         finding = "it has no labels. They may be class folders, a column `label`, or `.cls` members in a tar."
         raise account.stop(finding, ("To name another column", account.key("label", "COLUMN")))
 
-    train, test = _by_split(rows, account, has_labels)
+    train, test = _by_split(rows, account, has_labels, goes_on=wanted.within is not None)
     empty = levels.empty_heads()
     if has_labels:
         train, test = (_labelled(some, account, wanted.classes) for some in (train, test))
@@ -96,6 +108,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         unscored = [Path(*folders) for folders in found.empty if _is_to_score(folders)]
         if unscored and not test:
             raise UserError(f"{account.source}: there are no test images in {listing(unscored)}. Fill or remove them.")
+        _check_one_label_each(train, account)
         account.holds_out = not test
         _count(account, "label", train, sorted({row.label for row in train}, key=natural))
     for role in ("task", "group"):
@@ -126,11 +139,11 @@ def _is_to_score(folders: Sequence[str]) -> bool:
     return any(is_split(name) and split_in(name)[0] != "train" for name in folders)
 
 
-def _read_splits(levels: Levels, found: Found, account: Account, wanted: Wanted, roles: Collection[str]) -> None:
+def _read_splits(levels: Levels, found: Found, account: Account, wanted: Wanted) -> None:
     keys = account.keys
     rows = found.rows
     if keys.levels is not None:
-        levels.as_said(keys.levels, roles)
+        levels.as_said(keys.levels)
     if keys.split == NONE or "split" in (keys.levels or ()):
         return
     is_all_said = all(row.split for row in rows)
@@ -152,12 +165,15 @@ def _check_all_are_split(rows: Sequence[Row], account: Account) -> None:
     if len(splits) > 1 and not splits[0]:
         paths = [row.path for row in rows if not row.split]
         used = {row.folders[:1] for row in rows if row.split}
-        tops = {
-            row.folders[0] if row.folders and row.folders[:1] not in used else row.path for row in rows if not row.split
-        }
+        apart = {row.folders for row in rows if not row.split and row.folders and row.folders[:1] not in used}
+        # The lists may lie beside such a folder, as annotations/test.txt does beside annotations/trimaps.
+        depth = None if len(apart) < 3 and not any(isinstance(row.item, Packed) for row in rows) else 1
+        tops = {"/".join(row.folders[:depth]) if row.folders in apart else row.path for row in rows if not row.split}
+        train = [REST, *(name for name in splits if split_in(name)[0] == "train")]
         raise account.stop(
             f"some images have a split, and {listing(paths, 3)} none. Give each one, or point at a folder within.",
             *([("To leave them out", account.ignoring(sorted(tops)))] if len(tops) < 9 else []),
+            ("To train on them", account.key("train", train)),
             ("To leave out whatever has no split", account.key("missing", "skip")),
             (f"If {listing(splits[1:])} is no split", account.key("split", NONE)),
         )
@@ -186,6 +202,7 @@ def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted)
     elif wanted.kind == "tasks" and "task" in origins:
         return
     elif wanted.within is not None:
+        levels.check_photos()
         origins["task"] = "folders and packs"
         for place in levels.places:
             place.give("task", place.head or WHOLE)
@@ -212,8 +229,7 @@ def _check_unread(account: Account, lacking: Collection[str]) -> None:
     """Stop at a file in no known form, where it may hold what has not been found elsewhere."""
     for role in ("split", "label"):
         if role in lacking and getattr(account.keys, role) is None and "task" not in account.origins:
-            names = {path: path.rpartition("/")[2] for path in account.unread}
-            files = [path for path in names if role == "label" or re.search("split|train|test", names[path], re.I)]
+            files = [path for path in account.unread if role == "label" or tells_of_splits(path.rpartition("/")[2])]
             if files:
                 raise account.stop(
                     f"{listing(files, 3)} may hold the {role}s, in a form that is not read. "
@@ -222,18 +238,21 @@ def _check_unread(account: Account, lacking: Collection[str]) -> None:
                 )
 
 
-def _by_split(rows: list[Row], account: Account, has_labels: bool) -> tuple[list[Row], list[Row]]:
+def _by_split(rows: list[Row], account: Account, has_labels: bool, goes_on: bool) -> tuple[list[Row], list[Row]]:
     """Return the images to train on and those to score. `test` is scored, unless it has no labels, and then `val`."""
     keys = account.keys
     named = defaultdict(list)
     for row in rows:
         named[row.split].append(row)
     absent = [name for name in (*keys.train, *keys.test) if name.lower() not in map(str.lower, named)]
-    if absent:
+    if absent and not goes_on:
         raise account.stop(
             f"there is no split {listing(absent)}. The splits: {listing(filter(None, named)) or 'none'}."
         )
     if len(named) == 1:  # a single split, whatever its name, is all that there is
+        if goes_on and _role_of(rows[0].split, named, account) in ("test", "val"):  # unless the rest is yet to come
+            finding = f"it has only the split {rows[0].split}. Add the training images."
+            raise account.stop(finding, ("To train on it", account.key("train", [rows[0].split])))
         _settle_spellings("label", rows, account)
         return rows, []
     roles = {name: _role_of(name, named, account) for name in sorted(named, key=natural)}
@@ -273,7 +292,7 @@ def _ways_to_split(splits: list[str], account: Account) -> list[tuple[str, str]]
     ways = []
     for test in (scored or [name for name in splits if name not in training])[:5]:
         for train in training, [name for name in splits if name not in (test, *scored)]:
-            keys = f"{account.key('train', train)} {account.key('test', [test])}"
+            keys = account.splitting(train, [test])
             ways += [(f"To train on {listing(train, 3)} and score on {test}", keys)] if train else []
     return list(dict.fromkeys(ways))
 
@@ -297,6 +316,19 @@ def _labelled(rows: list[Row], account: Account, only: Sequence[str]) -> list[Ro
         )
     account.pass_over("images without a label", (row.path for row in blank))
     return [row for row in rows if row.label not in marks]
+
+
+def _check_one_label_each(rows: Sequence[Row], account: Account) -> None:
+    """A cell such as `cat|dog` or `haze primary` names several classes, where each also stands alone."""
+    labels = {row.label for row in rows}
+    parts = {label: set(re.split(r"[|;,+ ]+", label)) for label in sorted(labels)}
+    joined = [label for label, own in parts.items() if len(own) > 1 and own <= labels]
+    if joined and account.origins["label"].startswith("the column") and account.keys.spellings != "keep":
+        raise account.stop(
+            f"the label {listing(map(repr, joined), 3)} seems to name several classes. An image has one label.",
+            ("If each is a class of its own", account.key("spellings", "keep")),
+            ("To do without these labels", account.key("label", NONE)),
+        )
 
 
 def _check_all_have(role: str, rows: Sequence[Row], account: Account) -> None:

@@ -1,14 +1,14 @@
 """Which columns are the split, the label, the task and the group, and whether another might be."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from ucl_dist.data.sources.account import Account
 from ucl_dist.data.sources.dates import is_date
 from ucl_dist.data.sources.names import MISSING, OTHER_SPLITS, split_in, splits_among, words
 from ucl_dist.data.sources.rows import ROLES, SEVERAL, Row
-from ucl_dist.data.sources.tables import LISTED_IN
+from ucl_dist.data.sources.tables import LIST_NAME, LISTED_IN
 from ucl_dist.runtime.errors import listing
 
 NONE = "none"
@@ -20,7 +20,8 @@ TASK_WORDS |= {"timestamp", "datetime", "quarter", "season", "stage"}
 
 
 class ColumnRoles:
-    def __init__(self, rows: Sequence[Row], account: Account) -> None:
+    def __init__(self, rows: Sequence[Row], account: Account, is_trained_on: bool) -> None:
+        self._is_trained_on = is_trained_on
         self._all = rows
         self._rows = [row for row in rows if row.cells]
         self._account = account
@@ -47,6 +48,12 @@ class ColumnRoles:
         for row in self._rows:
             assert row.cells is not None
             value = "-".join(filter(None, [row.cells.get(column) for column in columns]))
+            if SEVERAL in value and columns == [LISTED_IN]:
+                raise self._account.stop(
+                    f"{row.path} is in the lists of several splits: {listing(value.split(SEVERAL))}.",
+                    ("To leave out some lists", self._account.ignoring(["LIST"], anywhere=True)),
+                    ("To take no split from them", self._account.key(role, NONE)),
+                )
             if SEVERAL in value:
                 raise self._account.stop(
                     f"{row.path} is listed twice, or has several values of {columns[0]}: "
@@ -122,16 +129,21 @@ class ColumnRoles:
             if suspects and getattr(self._account.keys, role) is None:
                 if role == "task" and {"year", "month"} <= set(suspects):
                     suspects = ["year+month", *suspects]
-                choices = [
-                    (
-                        f"To take {self._shown(column)}",
-                        self._account.key(role, column),
-                    )
-                    for column in suspects[:6]
-                ]
+                choices = [(f"To take {self._shown(one)}", self._account.key(role, one)) for one in suspects[:6]]
                 finding = f"no column is named `{role}`, and {listing(suspects)} may hold the {role}s."
                 raise self._account.stop(finding, *choices, ("If none does", self._account.key(role, NONE)))
         self._account.pass_over("columns", self._unused)
+
+    def _is_shaped_like_splits(self, column: str) -> bool:
+        """In any language, splits are two or three values, one of which has most of the images of every class."""
+        if not self._is_trained_on or "label" not in self._account.origins or len(self._values[column]) not in (2, 3):
+            return False
+        counts = Counter((row.label, (row.cells or {}).get(column, "")) for row in self._all if row.label)
+        sizes = Counter(row.label for row in self._all if row.label)
+        are_tasks = set(words(column)) & TASK_WORDS or all(map(is_date, self._values[column]))
+        return not are_tasks and any(
+            all(counts[label, value] >= 0.6 * size for label, size in sizes.items()) for value in self._values[column]
+        )
 
     def _may_hold(self, role: str, column: str) -> bool:
         own = set(words(column))
@@ -139,8 +151,10 @@ class ColumnRoles:
         is_of_splits = bool(own & SPLIT_WORDS or split_in(column)[0]) or (
             len(values) < 9 and {"train", "test"} <= {split_in(value)[0].replace("val", "test") for value in values}
         )
+        if role == "split" and not is_of_splits:
+            return len(values) < 4 if column == LIST_NAME else self._is_shaped_like_splits(column)
         if role == "split":
-            return is_of_splits and 2 <= len(values) + any(not (r.cells or {}).get(column) for r in self._rows) <= 20
+            return 2 <= len(values) + any(not (r.cells or {}).get(column) for r in self._rows) <= 20
         if not self._is_categorical(column):
             return False
         is_of_tasks = bool(own & TASK_WORDS) or all(map(is_date, values))

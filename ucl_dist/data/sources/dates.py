@@ -24,6 +24,7 @@ _PIECES = {
     "d": r"(?P<day>0?[1-9]|[12]\d|3[01])(?:st|nd|rd|th)?",
     "P": r"(?<![a-z])(?P<period>q(?=[1-4])|h(?=[12])|w)(?P<number>\d\d?)",
     "-": r"[-_./ ]",
+    ",": r"[-_./, ]+",
     ".": r"[-_./]",
     "^": r"(?<![a-z])",
     "~": r"[-_./, ]*",
@@ -34,10 +35,11 @@ def _forms(*forms: str) -> list[re.Pattern[str]]:
     return [re.compile(rf"(?<!\d){''.join(_PIECES[piece] for piece in form)}(?!\d)", re.I) for form in forms]
 
 
-_PLAIN = _forms("Y-m-d", "Y~N~d", "d~N~Y", "N~d-~Y", "d-N-y")
+_PLAIN = _forms("Y-m-d", "Y~N~d", "d~N~Y", "N~d,Y", "d-N-y")
 _SWAPPABLE = {"day_first": _forms("d-m-Y", "d-m-y"), "month_first": _forms("m-d-Y", "m-d-y")}
 _COARSE = _forms("Y-m", "Y~P", "P~Y", "Y~N", "N~Y", "^m.Y", "YMD", "YM")
 _WHOLE_NAME = _forms("N~y")  # as Excel shows a month
+_SHORT = _forms("yMD")
 _PARTIAL = _forms("Y", "N", "N~d", "d~N")
 
 Time = tuple[int, int, int]
@@ -77,6 +79,13 @@ def has_year(name: str) -> bool:
     return re.search(rf"(?<!\d){YEAR}(?!\d)", name) is not None
 
 
+def may_be_dates(names: Collection[str]) -> bool:
+    """Tell whether names look like dates in a form that is not known, as `260131` does, or `Mai` beside `Jun`."""
+    months = [name for name in names if is_part_of_date(name) and not name.isdecimal()]
+    are_months = len(months) > 1 and 2 * len(months) >= len(names)
+    return are_months or any(all(map(test, names)) for test in (is_part_of_date, has_year, _SHORT[0].fullmatch))
+
+
 def is_part_of_date(name: str) -> bool:
     """Tell whether a name is a year alone, or a month without its year."""
     return _partial(name) is not None and not is_date(name)
@@ -100,10 +109,7 @@ def in_order(names: Collection[str], account: Account) -> list[str]:
     if all(map(is_part_of_date, by_name)):
         return _without_years(by_name, account)
     dated = [name for name in by_name if is_date(name)]
-    vague = [name for name in by_name if has_year(name) and not is_date(name)]
-    if len({re.sub(r"\d", "", name) for name in vague}) > 1:
-        finding = f"the tasks {listing(vague)} seem to be dates, in words that are not known."
-        raise account.stop(finding, ("Give their order, as in", account.key("tasks", by_name)))
+    _check_undated([name for name in by_name if not is_date(name)], dated, account)
     orders = []
     for order in [account.keys.dates] if account.keys.dates else _SWAPPABLE:
         times = {name: time for name in dated if (time := _time(name, order))}
@@ -119,6 +125,23 @@ def in_order(names: Collection[str], account: Account) -> list[str]:
             (f"If they go {listing(orders[1], 4)}", account.key("dates", "month_first")),
         )
     return [*orders[0], *(name for name in by_name if not is_date(name))]
+
+
+def _check_undated(names: list[str], dated: list[str], account: Account) -> None:
+    """Stop at tasks that seem to be dates, where their names may give another order than that of time."""
+    years = {name: found[0] for name in names if (found := re.search(rf"(?<!\d){YEAR}(?!\d)", name))}
+    by_year = sorted(years, key=years.__getitem__)
+    has_words = len({re.sub(r"\d", "", name) for name in years}) > 1
+    is_like_the_dates = bool({*map(_shape, years)} & {*map(_shape, dated)})
+    are_months = not years and sum(map(is_part_of_date, names)) > 1 and may_be_dates(names)
+    if has_words or is_like_the_dates or are_months or by_year != list(years):
+        guess = [*dated, *by_year, *(name for name in names if name not in years)]
+        finding = f"the tasks {listing(years or names)} seem to be dates, in a form that is not known."
+        raise account.stop(finding, ("Put these in order of time", account.key("tasks", guess)))
+
+
+def _shape(name: str) -> str:
+    return re.sub(r"[^\W\d_]+", "a", re.sub(r"\d+", "0", name))
 
 
 def _without_years(names: list[str], account: Account) -> list[str]:

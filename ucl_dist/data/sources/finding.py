@@ -17,9 +17,18 @@ from ucl_dist.data.sources.account import Account
 from ucl_dist.data.sources.folders import MAX_IMAGES, check_count
 from ucl_dist.data.sources.inventory import Folders, Inventory
 from ucl_dist.data.sources.items import InArrow, InParquet, InZip, Packed, contents
-from ucl_dist.data.sources.names import NO_PHOTOS
-from ucl_dist.data.sources.rows import Row, text_of
-from ucl_dist.data.sources.tables import LISTED_IN, SAMPLE, Finder, Table, listed_files, path_column, sample_of
+from ucl_dist.data.sources.names import NO_PHOTOS, series_of, tells_of_splits
+from ucl_dist.data.sources.rows import ROLES, Row, text_of
+from ucl_dist.data.sources.tables import (
+    LIST_NAME,
+    LISTED_IN,
+    SAMPLE,
+    Finder,
+    Table,
+    listed_files,
+    path_column,
+    sample_of,
+)
 from ucl_dist.runtime.errors import UserError, listing
 
 DECORATION = re.compile(r"(cover|logo|banner|teaser|preview|thumbnail|folder|icon|overview|(ex|s)amples?)\.\w+", re.I)
@@ -63,6 +72,7 @@ def holder_of(row: Row) -> str:
 def from_lists(tables: Sequence[Table], account: Account, may_be_gone: bool = False) -> list[Row]:
     """Return the images that lists name, where those lists are all that the user pointed at."""
     rows: dict[str, Row] = {}
+    by_list = {}
     for table in tables:
         records = list(table.records(account))
         columns = path_column(table, sample_of(records), account)
@@ -85,7 +95,21 @@ def from_lists(tables: Sequence[Table], account: Account, may_be_gone: bool = Fa
         for row in listed:
             if rows.setdefault(row.item, row) is not row:
                 rows[row.item].add(row.cells or {})
+        by_list[table] = listed
+    _add_list_names(by_list, account)
     return list(rows.values())
+
+
+def _add_list_names(by_list: dict[Table, list[Row]], account: Account) -> None:
+    """Lists that share out the images among them may be splits, classes or tasks, whatever they are called."""
+    series = series_of(table.stem for table in by_list)
+    names = {table: series[table.stem] for table in by_list if not table.cells}
+    pairs = {(row.item, name) for table, name in names.items() for row in by_list[table]}
+    is_asked_for = LIST_NAME in (getattr(account.keys, role) for role in ROLES)
+    if is_asked_for or (len(set(names.values())) > 1 and len(pairs) == len({item for item, _ in pairs})):
+        for table, name in names.items():
+            for row in by_list[table]:
+                row.add({LIST_NAME: name})
 
 
 def _searched(table: Table, records: list[dict[str, str]], account: Account) -> list[Row]:
@@ -106,7 +130,7 @@ def _searched(table: Table, records: list[dict[str, str]], account: Account) -> 
 
 def _join(found: Found, tables: Sequence[Table], account: Account) -> None:
     finder = Finder(found.rows, account) if tables else None
-    listed: list[Row] = []
+    by_list = {}
     for table in tables:
         assert finder is not None
         is_text = table.name.lower().endswith(".txt")
@@ -122,15 +146,15 @@ def _join(found: Found, tables: Sequence[Table], account: Account) -> None:
         column = finder.column(table, [*records[:SAMPLE], *sample_of(records)])
         if column is None:
             account.pass_over("tables and texts that name no image", [table.path])
-            is_telling = re.search(r"label|split|train|test", table.name, re.I)
+            is_telling = "label" in table.name.lower() or tells_of_splits(table.name)
             account.unread += [table.path] if records and (is_telling or not is_text) else []
             continue
-        rows, absent = finder.join(table, records, column)
+        by_list[table], absent = finder.join(table, records, column)
         account.pass_over("rows whose image is not there", (f"{name} in {table.path}" for name in absent))
         found.has_metadata |= table.name.lower().startswith("metadata.")
-        listed += rows
-    if listed and account.keys.order == "listed":
-        found.rows = list({row.item: row for row in chain(listed, found.rows)}.values())
+    _add_list_names(by_list, account)
+    if by_list and account.keys.order == "listed":
+        found.rows = list({row.item: row for row in chain(*by_list.values(), found.rows)}.values())
 
 
 def _take_out_decoration(found: Found, inventory: Inventory) -> None:

@@ -19,6 +19,7 @@ SYSTEM_FOLDERS = frozenset(
     {
         "__macosx",
         "__pycache__",
+        "_temporary",  # what Spark and Hadoop have not committed
         "@eadir",
         "@recycle",
         "@recently-snapshot",

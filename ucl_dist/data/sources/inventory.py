@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ from ucl_dist.data.sources.account import Account
 from ucl_dist.data.sources.decode import FORMATS
 from ucl_dist.data.sources.folders import EXTENSIONS, is_hidden, natural, visible
 from ucl_dist.data.sources.items import Packed, contents
+from ucl_dist.data.sources.names import absent_shards, tells_of_splits
 from ucl_dist.data.sources.packs import COLUMNAR, PACKS, Columns, DamagedPackError, members
 from ucl_dist.data.sources.rows import ROLES, Cells, PackName, Row, cells_of, is_kept, text_of
 from ucl_dist.data.sources.tables import TABLES, Table
@@ -39,7 +40,8 @@ HOLDS_IMAGES = re.compile(
     re.I,
 )
 HOLDS_LABELS = re.compile(r"\.(json|xml|xlsx?|ods|mat|(csv|tsv|jsonl?)\.gz)$", re.I)
-KNOWN = re.compile(r"\.(md|html?|pdf|ya?ml|py|ipynb|sh|log|np[yz]|pt|part|partial|tmp|crdownload|bak)$", re.I)
+KNOWN = re.compile(r"\.(md|html?|pdf|ya?ml|py|ipynb|sh|log|pt|part|partial|tmp|crdownload|bak)$", re.I)
+DELTA_LOG = "_delta_log"
 SIDECARS = ("json", "cls", "class", *ROLES)
 
 Folders = tuple[str, ...]
@@ -105,6 +107,7 @@ class Inventory:
                 elif children.setdefault(unicodedata.normalize("NFC", entry.name), entry.path) != entry.path:
                     raise UserError(f"{path} holds two folders named '{entry.name}'. Merge them.")
             has_images = has_images or not all(map(CLUTTER.fullmatch, files))
+            self._check_is_whole(folders, files, children)
             yield from self._files(folders, files, set(children))
         if not has_images and not children:
             self.empty.append(folders)
@@ -115,6 +118,21 @@ class Inventory:
                 self.account.pass_over("links to folders that are read already", ["/".join([*folders, name])])
             else:
                 yield from self._folder(children[name], (*folders, name))
+
+    def _check_is_whole(self, folders: Folders, files: Iterable[str], children: Container[str]) -> None:
+        """Stop where a folder shows that its packs are more or fewer than the dataset."""
+        account = self.account
+        if DELTA_LOG in children and self.is_strict:
+            raise account.stop(
+                "it holds a Delta table, whose files keep deleted and replaced rows. Write it out as plain Parquet.",
+                ("If it was vacuumed, or only added to", account.ignoring([DELTA_LOG], anywhere=True)),
+            )
+        absent = ["/".join([*folders, name]) for name in absent_shards(filter(PACKS.search, files))]
+        is_expected = self._may_be_arriving or self._in_order or account.keys.ignore or account.keys.missing == "skip"
+        if absent and not is_expected:
+            finding = f"the shard {listing(absent, 3)} is not there."
+            raise account.stop(finding, ("To do with the others", account.key("missing", "skip")))
+        account.pass_over("shards that are not there", absent)
 
     def _files(self, folders: Folders, files: dict[str, str], beside: set[str], in_tar: bool = False) -> Iterator[Row]:
         """`files` holds the item of each name in one folder, and `beside` the names of the folders there."""
@@ -135,6 +153,7 @@ class Inventory:
             yield Row(
                 item, item[len(item.file) + 1 :] if isinstance(item, Packed) else item, folders, described.get(name)
             )
+        neighbours = {*files, *beside} if packs else set()
         for name in packs if self.opens_packs else []:
             stem = PACKS.sub("", name)
             is_table_of_tar = name.endswith(".parquet") and f"{stem}.tar" in files  # as img2dataset writes them
@@ -142,13 +161,13 @@ class Inventory:
                 self.account.pass_over("beside a folder or a tar of the same name", ["/".join([*folders, name])])
                 continue
             try:
-                yield from self._pack(folders, Path(files[name]))
+                yield from self._pack(folders, Path(files[name]), neighbours)
             except DamagedPackError as error:
                 if not self._may_be_arriving:
                     raise
                 log.warning("%s It is left out until it is whole.", error)
 
-    def _pack(self, folders: Folders, file: Path) -> Iterator[Row]:
+    def _pack(self, folders: Folders, file: Path, beside: Container[str]) -> Iterator[Row]:
         within = (*folders, PackName(PACKS.sub("", file.name)))
         if file.suffix.lower() in COLUMNAR:
             columns = Columns(file, self.account)
@@ -158,6 +177,9 @@ class Inventory:
                 self.tables.append(Table(folders, file.name, str(file)))
             return
         listed = members(file)
+        if _is_unpacked(listed, file.parent, beside):
+            self.account.pass_over("archives that lie unpacked beside them", ["/".join([*folders, file.name])])
+            return
         by_folder: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for path, item in listed:
             folder, _, name = path.rpartition("/")
@@ -236,8 +258,17 @@ class Inventory:
         elif not KNOWN.search(name) and (isinstance(item, Packed) or Path(item).is_file()):
             with suppress(Exception), Image.open(_opened(item), formats=FORMATS):
                 return True
+            self.account.unread += [path] if tells_of_splits(name) or "label" in name.lower() else []
         self.account.pass_over("files that are no images", [path])
         return False
+
+
+def _is_unpacked(listed: list[tuple[str, str]], folder: Path, beside: Container[str]) -> bool:
+    """Tell whether every image of an archive is in its folder too. Two of them are compared."""
+    images = [(Path(path), item) for path, item in listed if EXTENSIONS.search(path) and "/._" not in f"/{path}"]
+    if not images or not all(path.parts[0] in beside and (folder / path).is_file() for path, _ in images):
+        return False
+    return all(contents(item) == contents(str(folder / path)) for path, item in (images[0], images[-1]))
 
 
 def _opened(item: str) -> str | io.BytesIO:

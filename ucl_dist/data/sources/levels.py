@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from ucl_dist.data.sources.account import Account
-from ucl_dist.data.sources.dates import YEAR, has_year, is_date, is_part_of_date, month_of
+from ucl_dist.data.sources.dates import YEAR, is_date, is_part_of_date, may_be_dates, month_of
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.inventory import Folders
 from ucl_dist.data.sources.names import (
     NO_PHOTOS,
     OTHER_SPLITS,
+    REST,
     SPLITS,
     STORAGE,
     TASK,
@@ -25,6 +26,7 @@ from ucl_dist.data.sources.names import (
 from ucl_dist.data.sources.rows import ROLES, PackName, Row
 from ucl_dist.runtime.errors import UserError, listing
 
+MEANINGS = {"label": "classes", "task": "tasks", "group": "groups", "split": "splits", "any": "only storage"}
 _SPLIT_WORD = re.compile(rf"(?:^|[-_. ])({'|'.join(SPLITS)})(?=$|[-_. ])", re.I)
 
 
@@ -54,8 +56,17 @@ class Place:
 class Levels:
     """Splits are taken out first, then the folders that only wrap the rest. The next level is classes or tasks."""
 
-    def __init__(self, rows: Sequence[Row], empty: Iterable[Folders], account: Account) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        empty: Iterable[Folders],
+        account: Account,
+        roles: Collection[str],
+        needs_labels: bool,
+    ) -> None:
         self._account = account
+        self._roles = roles
+        self._needs_labels = needs_labels
         by_folder = defaultdict(list)
         for row in rows:
             by_folder[row.folders].append(row)
@@ -86,9 +97,9 @@ class Levels:
                 levels.append((depth, name))
         return levels
 
-    def as_said(self, levels: Sequence[str], roles: Collection[str]) -> None:
+    def as_said(self, levels: Sequence[str]) -> None:
         """Give each level the meaning that the user gave it."""
-        for role in (role for role in ROLES if role in levels and role in roles):
+        for role in (role for role in ROLES if role in levels and role in self._roles):
             self._account.origins[role] = "folders"
             for place in self.places:
                 names = [name for (_, name), own in zip(place.rest, levels, strict=False) if own == role]
@@ -131,6 +142,8 @@ class Levels:
         if not named:
             return []
         others = [name for name in children if name not in named]
+        if said and REST in keys.train:
+            return named
         outer = children[named[0]][0].split
         if not others and outer and len(named) == 1 and split_in(outer)[0] != split_in(named[0])[0]:
             return []  # the only class of a split
@@ -146,14 +159,17 @@ class Levels:
         depth = place.rest[level][0]
         paths = [self._path(children[name][0], level) for name in others]
         trained = [name for name in named if split_in(name)[0] == "train"]
-        raise self._account.stop(
-            f"{listing(named)} looks like a split, and {listing(others)} beside it like none.",
-            (f"If {listing(others, 2)} is no part of the data", self._account.ignoring(paths)),
-            *([("If it is the test split", self._account.key("test", others))] if len(trained) == len(named) else []),
-            *([] if trained else [(f"If {named[0]} is none", self._account.ignoring([self._path(place, level)]))]),
-            ("If all are classes", self._key(place, {depth: "label"})),
-            ("If all are tasks", self._key(place, {depth: "task"})),
-        )
+        choices = [(f"If {listing(others, 2)} is no part of the data", self._account.ignoring(paths))]
+        if len(trained) == len(named):
+            choices.append(("If it is the test split", self._account.key("test", others)))
+        if not trained:
+            choices.append((f"If {named[0]} is none", self._account.ignoring([self._path(place, level)])))
+            are_classes = any(one.rest[level + 1][1] in others for one in children[named[0]] if one.rest[level + 1 :])
+            train = [REST] if are_classes else others
+            choices.append((f"If {listing(others, 2)} is for training", self._account.splitting(train, named[:1])))
+        choices += [(f"If all are {MEANINGS[role]}", self._key(place, {depth: role})) for role in ("label", "task")]
+        finding = f"{listing(named)} looks like a split, and {listing(others)} beside it like none."
+        raise self._account.stop(finding, *choices)
 
     def _check_distinct(self, named: list[str], said: list[str], children: dict[str, list[Place]]) -> None:
         for role in {split_in(name)[0] for name in named} - {split_in(name)[0] for name in said}:
@@ -235,9 +251,10 @@ class Levels:
         heads = self.heads
         dated = [name for name in heads if is_date(name) and not name.isdecimal()]
         is_fan_out = len(heads) > 16 and all(re.fullmatch("[0-9a-f]{2}", name) for name in heads)
-        if dated or any(all(map(test, heads)) for test in (is_part_of_date, has_year, TASK.fullmatch)):
+        is_index = all(len(one.head) == 1 and one.below.lower().startswith(one.head.lower()) for one in self.places)
+        if dated or may_be_dates(heads) or all(map(TASK.fullmatch, heads)):
             look = f"{listing(dated or heads)} look like dates or tasks"
-        elif all(map(STORAGE.fullmatch, heads)) or (is_fan_out and not all(map(str.isdecimal, heads))):
+        elif all(map(STORAGE.fullmatch, heads)) or ((is_fan_out or is_index) and not all(map(str.isdecimal, heads))):
             look = f"{listing(heads)} look like folders that only store the images"
         elif any(isinstance(place.head, PackName) for place in self.places):
             look = f"{listing(heads)} may be classes or tasks"
@@ -304,6 +321,7 @@ class Levels:
                 f"the folders {listing(heads, 3)} and {column} give different labels.",
                 ("To take the column", self._account.key("label", column.removeprefix("the column "))),
                 ("To take the folders", self._account.key("label", "none")),
+                *self._choices(self._first, [("split",)]),
             )
 
     def give(self, role: str, is_certain: bool) -> None:
@@ -311,7 +329,8 @@ class Levels:
         heads = self.heads
         if not heads:
             return
-        self._check_photos()
+        self.check_photos()
+        self._check_packs()
         self._check_one_dataset(role)
         if not is_certain:
             self._check_next_level(role)
@@ -326,7 +345,8 @@ class Levels:
         said = [name.lower() for name in self._account.keys.train]
         return not place.split or (place.split.lower() in said if said else split_in(place.split)[0] == "train")
 
-    def _check_photos(self) -> None:
+    def check_photos(self) -> None:
+        """Stop at folders of masks or thumbnails."""
         odd = [place for place in self.places for _, name in place.rest[:2] if re.fullmatch(NO_PHOTOS, name, re.I)]
         names = {name for place in self.places for _, name in place.rest[:2]}
         if odd and any(
@@ -336,26 +356,24 @@ class Levels:
             raise self._account.stop(
                 f"the images in {listing(found)} seem to be masks or copies of the others.",
                 ("To leave them out", self._account.ignoring(found, anywhere=True)),
-                ("If they are a class", self._key(odd[0], {odd[0].rest[0][0]: "label"})),
+                ("To use them too", self._key_as_it_seems(odd[0])),
             )
+
+    def _check_packs(self) -> None:
         kinds = {isinstance(name, PackName) for name in map(_pack_or_folder, self.places)}
         if len(kinds) > 1 and not self.are_dates():
             packs = sorted({name for name in map(_pack_or_folder, self.places) if isinstance(name, PackName)})
             raise self._account.stop(
                 f"it has both image files and packs, such as {listing(packs, 3)}.",
                 ("To leave out the packs", self._account.ignoring([f"{name}.*" for name in packs], anywhere=True)),
-                ("To use both, say what the folders are", self._key(self.places[0], self._at_head("label"))),
+                ("To use both, say what the folders are", self._key_as_it_seems(self._first)),
             )
 
     def _check_one_dataset(self, role: str) -> None:
         above = [place for place in self.places if place.below and place.rest[0][0] <= place.split_depth]
         if role == "label" and above:
-            place = above[0]
-            raise self._account.stop(
-                f"{listing(self.heads)}: each is a dataset with its own splits. Point at one of them.",
-                ("If they are tasks", self._key(place, {place.rest[0][0]: "task", place.rest[1][0]: "label"})),
-                ("To pool them", self._key(place, {place.rest[1][0]: "label"})),
-            )
+            finding = f"{listing(self.heads)}: each is a dataset with its own splits. Point at one of them."
+            raise self._account.stop(finding, *self._choices(above[0], [("task", "label"), ("any", "label")]))
 
     def _check_next_level(self, role: str) -> None:
         """Names that come again in several folders mean something, as the classes in a folder for each domain do."""
@@ -365,16 +383,20 @@ class Levels:
         are_days = self.are_dates() and role == "task" and all(name.isdecimal() or is_date(name) for name in again)
         if len(again) > 1 and not are_days:
             place = next(place for place in self.places if place.below in again)
-            (upper, _), (lower, _) = place.rest[:2]
-            first, second = listing(self.heads, 2), listing(again, 2)
+            readings = [("label",), ("task", "label"), ("any", "label"), ("task",), ("any", "task")]
             raise self._account.stop(
                 f"the folders {listing(again)} come again below {listing(self.heads)}, so either level may be meant.",
-                (f"If {first} are classes", self._key(place, {upper: "label"})),
-                (f"If they are tasks, and {second} classes", self._key(place, {upper: "task", lower: "label"})),
-                (f"If {second} are classes, and the rest means nothing", self._key(place, {lower: "label"})),
-                (f"If {first} are tasks, without labels", self._key(place, {upper: "task"})),
-                (f"If {second} are tasks, without labels", self._key(place, {lower: "task"})),
+                *self._choices(place, [*readings, ("split", "label"), ("label", "split")]),
             )
+        inner = [place for place in self.places if place.below in self.heads and place.below != place.head]
+        if role == "label" and len({place.below for place in inner}) > 1:
+            name = inner[0].head
+            choices = [
+                ("If it is no part of the data", self._account.ignoring([self._path(inner[0], 0)])),
+                ("If it is a class", self._key_as_it_seems(inner[0])),
+            ]
+            choices += [] if inner[0].split else [("If it is the test split", self._account.splitting([REST], [name]))]
+            raise self._account.stop(f"{name} holds folders that are named like the classes beside it.", *choices)
 
     def empty_heads(self) -> dict[str, Folders]:
         """Return the empty folders that lie beside the training images' classes or tasks, by name."""
@@ -385,19 +407,35 @@ class Levels:
         self._account.pass_over("empty folders", ("/".join(f) for f in self._empty if f))
         return {name: folders for name, folders in beside.items() if not is_split(name)}
 
-    def _at_head(self, role: str) -> dict[int, str]:
-        place = next(place for place in self.places if place.rest)
-        return {place.rest[0][0]: role}
+    @property
+    def _first(self) -> Place:
+        named = [place for place in self.places if place.rest]
+        return next(filter(self._is_training, named), named[0])
 
     def _stop_at_head(self, finding: str, *roles: str) -> UserError:
-        cases = {"label": "If they are classes", "task": "If they are tasks", "any": "If they mean nothing"}
-        place = next(place for place in self.places if place.rest and self._is_training(place))
-        choices = [(cases[role], self._key(place, {place.rest[0][0]: role})) for role in roles]
-        if place.below and "label" in roles:
-            lower = {place.rest[1][0]: "label"}
-            choices.append((f"If {place.below} below is a class", self._key(place, lower)))
-            choices.append(("If that, and they are tasks", self._key(place, {place.rest[0][0]: "task", **lower})))
-        return self._account.stop(finding, *choices)
+        has_labels_below = self._first.below and "label" in roles
+        readings: list[tuple[str, ...]] = [(role,) for role in roles]
+        readings += [("any", "label"), ("task", "label"), ("split", "label")] if has_labels_below else [("split",)]
+        return self._account.stop(finding, *self._choices(self._first, readings))
+
+    def _choices(self, place: Place, readings: Iterable[tuple[str, ...]]) -> list[tuple[str, str]]:
+        """Return the words and the key for those readings of the next two levels that this command can use."""
+        names = [self.heads, sorted({one.below for one in self.places} - {""}, key=natural)]
+        lacks_labels = self._needs_labels and "label" not in self._account.origins
+        choices = []
+        for reading in readings:
+            roles = ["group" if role == "task" and "group" in self._roles else role for role in reading]
+            if not {*roles} <= {*self._roles, "any"} or (lacks_labels and "label" not in roles):
+                continue
+            if "split" in roles:
+                splits = names[roles.index("split")]
+                are_numbered = any(is_date(name) or TASK.fullmatch(name) or STORAGE.fullmatch(name) for name in splits)
+                if "split" in self._account.origins or len(splits) > 4 or are_numbered or may_be_dates(splits):
+                    continue
+            cases = [f"{listing(own, 2)} are {MEANINGS[role]}" for own, role in zip(names, roles, strict=False)]
+            depths = {depth: role for (depth, _), role in zip(place.rest, roles, strict=False)}
+            choices.append((f"If {', and '.join(cases)}", self._key(place, depths)))
+        return choices
 
     def _stop_at_loose(self, rows: Sequence[Row], where: str) -> UserError:
         paths = sorted((row.path for row in rows), key=natural)
@@ -408,6 +446,10 @@ class Levels:
             ("To take all images as one task without labels", self._key(self.places[0], {})),
         )
 
+    def _key_as_it_seems(self, place: Place) -> str:
+        is_task = "label" not in self._roles or (self.are_dates() and not self._needs_labels)
+        return self._key(place, {place.rest[0][0]: "task" if is_task else "label"})
+
     def _key(self, place: Place, roles: dict[int, str]) -> str:
         """Return the key that gives the levels at some depths these roles. Splits are still found by their names."""
         is_folder = place.split_depth >= 0 and not isinstance(place.folders[place.split_depth], PackName)
@@ -417,8 +459,11 @@ class Levels:
 
     @staticmethod
     def _path(place: Place, level: int) -> str:
+        """Return a pattern for a folder, and for its like in the neighbours of any folders above it."""
         depth = place.rest[level][0]
-        return "/".join(place.folders[: depth + 1]) + (".*" if isinstance(place.folders[depth], PackName) else "")
+        varying = [own for own, _ in place.rest[:level]]
+        names = ["*" if own in varying else name for own, name in enumerate(place.folders[: depth + 1])]
+        return "/".join(names) + (".*" if isinstance(place.folders[depth], PackName) else "")
 
 
 def _pack_or_folder(place: Place) -> str:

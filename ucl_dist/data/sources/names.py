@@ -18,6 +18,7 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing", "tst"), "test"),
 }
+REST = "rest"  # stands for the images that have no split
 # Splits that may be for training or for scoring, so that the user has to say.
 OTHER_SPLITS = re.compile(r"(hold|held)[-_ ]?out|query|gallery|un(labell?ed|supervised|sorted)|extra", re.I)
 # Words that only say that there are images.
@@ -56,6 +57,10 @@ def split_in(name: str) -> tuple[str, str]:
     return splits.pop() if len(splits) == 1 else "", "".join(word for word in own if word not in SPLITS)
 
 
+def tells_of_splits(name: str) -> bool:
+    return any(word in SPLITS or word in ("split", "splits") for word in words(name))
+
+
 def is_split(name: str) -> bool:
     """Tell whether a name says nothing but which split it is."""
     split, rest = split_in(name)
@@ -81,13 +86,27 @@ def series_of(stems: Iterable[str]) -> dict[str, str]:
     numbered = {stem: found for stem, name in bare.items() if (found := _NUMBERED.fullmatch(name))}
 
     def is_shard_number(series: str, number: str) -> bool:
-        if re.fullmatch(YEAR, number) or is_date(number):
+        is_id = len(number) > 6 and len(series) == 1 and int(number) > 10**6  # as in ImageNet's n01440764.tar
+        if is_id or re.fullmatch(YEAR, number) or is_date(number):
             return False
         return len(number) > 2 or not series or is_split(series) or (is_generic(series) and not series[0].isdigit())
 
     # Shard 2026 is no year if its series has other numbers too.
     sharded = {found[1] for found in numbered.values() if is_shard_number(found[1], found[2])}
     return bare | {stem: found[1] for stem, found in numbered.items() if found[1] in sharded}
+
+
+def absent_shards(names: Iterable[str]) -> list[str]:
+    """Return the numbers that a folder's series such as `train-00000-of-00003` lack, whether they start at 0 or 1."""
+    present = defaultdict(set)
+    for name in names:
+        if found := re.match(r"(.*?)(\d+)-of-(\d{1,6})(?!\d)", name):
+            present[found[1], int(found[3])].add(int(found[2]))
+    absent = []
+    for (series, count), numbers in present.items():
+        first = int(count in numbers)
+        absent += [f"{series}{number}" for number in range(first, first + count) if number not in numbers]
+    return absent
 
 
 def spelling(name: str) -> str:

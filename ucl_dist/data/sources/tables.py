@@ -15,16 +15,18 @@ from pathlib import Path
 from ucl_dist.data.sources.account import Account
 from ucl_dist.data.sources.folders import EXTENSIONS
 from ucl_dist.data.sources.items import Packed
-from ucl_dist.data.sources.names import split_in
+from ucl_dist.data.sources.names import NO_PHOTOS, split_in
 from ucl_dist.data.sources.packs import COLUMNAR, Columns
 from ucl_dist.data.sources.rows import ROLES, Cells, Row, cells_of, is_kept, text_of
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.storage import opened_text
 
-TABLES = re.compile(r"\.(csv|tsv|txt|jsonl|ndjson)$", re.I)
+TABLES = re.compile(r"\.(csv|tsv|txt|lst|jsonl|ndjson)$", re.I)
 PATH_COLUMNS = ("path", "file", "file_name", "filename", "filepath", "file_path", "image", "image_path")
 ID_COLUMN = re.compile(r"((image|img|file|photo|picture)s?[_ .]?)?(id|name|code|key|path|file)?s?|.*[_ ]id|id_code|1")
 LISTED_IN = "the name of its list"  # a column that holds the split that a name such as train.csv gives
+LIST_NAME = "list_name"  # a column of any other names, such as monday.csv, where each list has images of its own
+_PATH = re.compile(EXTENSIONS.pattern.replace("$", "(?= )"), re.I)
 SAMPLE = 50  # rows that tell what a column holds
 
 
@@ -37,6 +39,15 @@ class Table:
     @property
     def path(self) -> str:
         return "/".join([*self.folders, self.name])
+
+    @property
+    def stem(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def cells(self) -> Cells:
+        """Return what the table's own name says of each of its rows."""
+        return {LISTED_IN: split} if (split := split_in(self.stem)[0]) else {}
 
     def records(self, account: Account) -> Iterator[Cells]:
         if self.name.lower().endswith(COLUMNAR):
@@ -93,11 +104,16 @@ class Table:
             ) from error
 
     def _spaced(self, lines: Iterator[str]) -> Iterator[Cells]:
-        """A line is a path, which may have spaces, and then any label."""
+        """A line is a path or an id, and then any label. Both may have spaces."""
         for line in filter(None, map(text_of, lines)):
-            path, _, label = line.rpartition(" ")
-            if line.lower() not in PATH_COLUMNS:
-                yield {"1": path.strip(), "2": label} if path and not EXTENSIONS.search(line) else {"1": line}
+            if " " in line and not EXTENSIONS.search(line):
+                path = _PATH.search(line) or re.match(r"\S*\d(?= )", line)
+                end = path.end() if path else line.rindex(" ")
+                label = line[end:].strip()
+                cells = label.split() if re.fullmatch(r"[-\d. ]+", label) else [label]
+                yield {str(number): cell for number, cell in enumerate([line[:end].strip(), *cells], 1)}
+            elif line.lower() not in PATH_COLUMNS:
+                yield {"1": line}
 
 
 def _header(top: list[list[str]]) -> tuple[int, list[str], bool]:
@@ -155,11 +171,14 @@ class Finder:
     def find(self, name: str, table: Table) -> list[Row]:
         """Return the images that fit a name best."""
         parts = [part for part in EXTENSIONS.sub("", name.replace("\\", "/")).split("/") if part not in ("", ".", "..")]
-        start = [*table.folders, *filter(None, (self._account.keys.images or "").split("/"))]
+        start = [*table.folders, *Path(self._account.keys.images or "").parts]
         found = self._by_path.get("/".join([*start, *parts])) or self._by_tail.get(tuple(parts[-2:]), [])
-        split = split_in(table.name.rpartition(".")[0])[0]
+        if not found and self._account.keys.images and name.startswith("/"):  # a path on another machine
+            found = self._by_path.get("/".join([*start, *parts[-1:]]), [])
+        split = split_in(table.stem)[0]
         preferences: list[Callable[[Row], bool]] = [
             lambda row: name.endswith(row.name.rpartition("/")[2]),
+            lambda row: bool(parts[1:]) or not any(re.fullmatch(NO_PHOTOS, name, re.I) for name in row.folders),
             lambda row: list(row.folders[: len(start)]) == start,
             lambda row: f"/{EXTENSIONS.sub('', row.path)}".endswith("/".join(["", *parts])),
             lambda row: name.startswith("/") and EXTENSIONS.sub("", name).endswith(EXTENSIONS.sub("", row.path)),
@@ -175,13 +194,23 @@ class Finder:
             column: sum(bool(self.find(name, table)) for name in {cells.get(column, "") for cells in sample})
             for column in path_column(table, sample, self._account)
         }
-        return max(hits, key=hits.__getitem__) if any(hits.values()) else None
+        if any(hits.values()):
+            return max(hits, key=hits.__getitem__)
+        elsewhere = [cells[column] for column in hits for cells in sample if cells.get(column, "").startswith("/")]
+        for name in elsewhere:
+            for row in self.find(name.rpartition("/")[2], table)[:1]:
+                folder = "/".join(row.folders[len(table.folders) :]) or "."
+                raise self._account.stop(
+                    f"{table.path} lists {name}, and there is only {row.path}.",
+                    ("If those are the same", self._account.key("images", folder)),
+                    ("To do without the table", self._account.ignoring([table.path])),
+                )
+        return None
 
     def join(self, table: Table, records: Sequence[Cells], column: str) -> tuple[list[Row], list[str]]:
         """Give the images their cells. Return them in the table's order, and the names that no image has."""
         joined = []
         absent = []
-        split = split_in(table.name.rpartition(".")[0])[0]
         for name, cells in _named(table, records, column, self._account):
             found = self.find(name, table)
             if len(found) > 1:
@@ -191,7 +220,7 @@ class Finder:
                     ("To do without the table", self._account.ignoring([table.path])),
                 )
             if found:
-                found[0].add({**cells, LISTED_IN: split} if split else cells)
+                found[0].add(cells)
             joined += found
             absent += [] if found else [name]
         return joined, absent
@@ -206,18 +235,18 @@ def _named(table: Table, records: Sequence[Cells], column: str, account: Account
     # In a list without a header, the only other column is the label.
     renamed = {name: "label" if list(columns) == ["1", "2"] else name for name in columns if name != column}
     kept = {name: new for name, new in renamed.items() if is_kept(new, account)}
+    shared = table.cells
     for number, cells in enumerate(records, 1):
         if not cells.get(column):
             raise UserError(
                 f"{table.item}: row {number} has no {column}. It has {listing(filter(None, cells.values()))}."
             )
-        yield cells[column].replace("\\", "/"), {new: cells.get(name, "") for name, new in kept.items()}
+        yield cells[column].replace("\\", "/"), {new: cells.get(name, "") for name, new in kept.items()} | shared
 
 
 def listed_files(table: Table, records: Sequence[Cells], column: str, account: Account) -> list[Row]:
     """Return a row for each path in a list, whether or not the file is there."""
     start = str(Path(table.item).parent / Path(account.keys.images or "").expanduser())
-    split = split_in(table.name.rpartition(".")[0])[0]
     shared: dict[str, tuple[str, ...]] = {}
     rows = []
     for name, cells in _named(table, records, column, account):
@@ -227,5 +256,5 @@ def listed_files(table: Table, records: Sequence[Cells], column: str, account: A
         if account.keys.ignore and account.ignores_any((*shared[folder], name.rpartition("/")[2])):
             continue
         item = os.path.join(start, os.path.expanduser(name))  # noqa: PTH111, PTH118
-        rows.append(Row(item, name, shared[folder], {**cells, LISTED_IN: split} if split else cells))
+        rows.append(Row(item, name, shared[folder], cells))
     return rows
