@@ -102,8 +102,8 @@ class Data(Section):
     split_seed: Seed = 0
     """Picks the images for `per_class`, `validation` and `hold_out`, so that all seeds share them."""
     max_side: Annotated[int, Field(ge=8, le=4096)] = 512
-    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop. A panorama keeps a short
-    side of half of it. It rises with a `size` above 224."""
+    """Longer images are shrunk to this side, keeping their aspect ratio, before any crop. It rises with a
+    `size` above 224."""
     range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits. Default: 0, and the dataset's depth."""
     least_white: Annotated[int, Field(ge=0, le=65535)] = 0

@@ -51,20 +51,9 @@ def test_exif_rotation_is_applied_once(format_, orientation, turns):
     assert np.array_equal(decode(content, Reading(512)), np.rot90(array, turns))
 
 
-@pytest.mark.parametrize("format_", ["JPEG", "PNG"])
-@pytest.mark.parametrize(
-    ("size", "shrunk"),
-    [
-        ((900, 600), (100, 67)),
-        ((1200, 600), (100, 50)),
-        ((1200, 3000), (50, 125)),
-        ((3200, 200), (800, 50)),
-        ((300, 40), (300, 40)),
-        ((5000, 1), (800, 1)),
-    ],
-)
-def test_a_large_image_keeps_its_aspect_ratio_and_a_panorama_its_short_side(size, shrunk, format_):
-    assert decode(saved(Image.new("L", size), format_), Reading(100)).shape[1::-1] == shrunk
+def test_a_large_image_keeps_its_aspect_ratio():
+    assert decode(saved(Image.fromarray(picture(0, 3000, 1200)), "JPEG"), Reading(100)).shape == (100, 40, 3)
+    assert decode(saved(Image.new("L", (5000, 1))), Reading(100)).shape == (1, 100, 3)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -11,7 +11,6 @@ from PIL import ExifTags, Image, PngImagePlugin
 MAX_PIXELS = 250_000_000  # above a 200-megapixel phone camera
 MAX_BYTES = 2**31  # of a file, and of its values
 DEEPEST = 65535
-WIDEST = 16  # a picture that is longer than this many times its width is shrunk further, to bound memory
 Image.init()
 # Content decides the format, not the name. The list leaves out formats that start other programs (EPS).
 FORMATS = tuple(filter(Image.OPEN.get, ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")))
@@ -49,7 +48,7 @@ class Raster(NamedTuple):
 
 
 def decode(source: bytes | Image.Image, reading: Reading) -> np.ndarray:
-    """Return uint8 [height, width, 3]: upright, composited on white, and shrunk to `max_side`."""
+    """Return uint8 [height, width, 3]: upright, composited on white, with no side above `max_side`."""
     pixels, levels = decode_with_levels(source, reading)
     if reading.white is None and 0 < levels.peak <= DEEPEST // 4:
         raise ValueError(f"its 16-bit values end at {levels.peak}, and training had none such. Set data.range=[B,W]")
@@ -79,9 +78,7 @@ def decode_with_levels(source: bytes | Image.Image, reading: Reading) -> tuple[n
 
 
 def _within(size: tuple[int, int], side: int) -> tuple[int, int]:
-    """A panorama keeps the short side of a picture of 2:1, since crops are as large as that side."""
-    counted = max(min(max(size), 2 * min(size)), 2 * max(size) / WIDEST)
-    scale = min(1, side / counted)
+    scale = min(1, side / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
