@@ -93,6 +93,9 @@ def reference() -> str:
     lines += [
         row for name, strategy in registry.strategies.items() for row in table(strategy.Options, f"strategies.{name}.")
     ]
+    lines += ["", "## views.augmentations", *header]
+    for name in sorted(registry.names("AUGMENTATIONS")):
+        lines += table(registry.find("AUGMENTATIONS", name), f"views.augmentations.{name}.")
     return "\n".join(lines)
 
 

@@ -198,12 +198,12 @@ sys.exit(ucl_dist.cli.main(["train", "-c", "quickstart", "-c", "debug"]))"""
 def test_a_signal_stops_a_sweep_whenever_it_comes(tiny, monkeypatch, without_reports, saves):
     save = Checkpoints.save
 
-    def signalled(checkpoints, tensors, state):
+    def signalled(checkpoints, tensors, state, *rest):
         if state["position"]["evaluations"][-1]["row"] == 2:
             signal.raise_signal(signal.SIGTERM)
             if not saves:
                 raise RunError("The disk is full.")
-        save(checkpoints, tensors, state)
+        save(checkpoints, tensors, state, *rest)
 
     monkeypatch.setattr(Checkpoints, "save", signalled)
     assert main(["train", *tiny.arguments(), "--seeds", "0", "1", "2"]) == (128 + signal.SIGTERM if saves else 1)

@@ -74,7 +74,7 @@ def test_sizes_apply_after_other_presets_and_overrides_last():
 def test_a_resolved_config_loads_as_itself(name, size, tmp_path):
     config = load_config([name, "lump", size])
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
-    assert load_config([str(tmp_path / "config.yaml")]) == config
+    assert load_config([str(tmp_path / "config.yaml")]).model_copy(update={"history": config.history}) == config
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def is_capturing() -> bool:
 def remember(operands: list[Tensor]) -> None:
     """Keep the contents of these tensors, as the host sees them, before a kernel may change them."""
     for storage in map(Tensor.untyped_storage, operands):
-        if not runtime.belongs_to_a_graph(storage.data_ptr()):
+        if storage.nbytes() and not runtime.belongs_to_a_graph(storage.data_ptr()):  # an empty `out` is about to grow
             _capturing[0].before.append((storage, storage.clone()))
 
 

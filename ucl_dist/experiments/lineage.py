@@ -7,7 +7,7 @@ from ucl_dist.experiments.identity import CODE, LINEAGE, UNCORRECTED, Identity, 
 # No branch may change these, since its earlier tasks' images, order, pixels or network would then be others.
 FIXED = (
     *("seed", "data.", "stream.mode", "stream.order", "stream.per_task", "stream.shuffle", "stream.blur"),
-    *("stream.short", "model.backbone", "model.args", "model.pretrained", "model.weights"),
+    *("stream.short", "stream.options", "model.backbone", "model.args", "model.pretrained", "model.weights"),
     *("model.stem", "model.width", "model.blocks", "model.norm", "model.activation"),
 )
 PIXELS = ("mean", "std", "interpolation")  # of `views`. Earlier encoders are scored with them too

@@ -113,4 +113,6 @@ def _of_benchmark(name: str) -> str:
     stream, *variants = rest.split("_")
     if dataset not in DATASETS or stream not in STREAMS:
         return name
-    return STREAMS[stream].format(DATASETS[dataset]) + "".join(VARIANTS[variant] for variant in variants)
+    return STREAMS[stream].format(DATASETS[dataset]) + "".join(
+        VARIANTS.get(variant, f" {variant}") for variant in variants
+    )

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ucl_dist.config import Config
+from ucl_dist.data.frames import read_frames
 from ucl_dist.data.samples import Samples, SubsetSampler, by_class, select
 from ucl_dist.data.shards.build import ShardStatus, prepare
 from ucl_dist.data.shards.manifest import READERS, Manifest
@@ -111,7 +112,9 @@ class Assembly:
 
     @cached_property
     def stream(self) -> Stream:
-        return Stream(self.config, self.samples.train, self.pauses, bool(self.samples.classes))
+        samples = self.samples
+        frames = self.ranks.on_main(lambda: read_frames(self.config, self.prepared))
+        return Stream(self.config, samples.train, self.pauses, bool(samples.classes), samples.labels, frames)
 
     @property
     def is_as_if_unbroken(self) -> bool:

@@ -11,6 +11,7 @@ from ucl_dist.engine.learner import load_weights, place, seed_torch
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.experiments.identity import Identity, differences
 from ucl_dist.models import whitening
+from ucl_dist.models.lora import carried_over
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.seeds import generator
 
@@ -44,7 +45,9 @@ def take_over(trainer: Trainer, state: State, then: Identity, now: Identity, sta
         *(f"strategies.{n}." for n in learner.strategies if n not in fresh),
     )
     has_moments = then["optimizer.name"] == now["optimizer.name"] and now["optimizer.momentum"] > 0
-    weights = {name for name, _ in learner.named_parameters() if has_moments and name.startswith(kept)}
+    shapes = {name: tensor.shape for name, tensor in _under("learner/", state).items()}
+    weights = {name for name, weight in learner.named_parameters() if shapes.get(name, weight.shape) == weight.shape}
+    weights = {name for name in weights if has_moments and name.startswith(kept)}
     trainer.optimiser.load_state_dict(
         {k: v for k, v in _under("momentum/", state).items() if k.partition(":")[0] in weights}
     )
@@ -65,6 +68,7 @@ def _under(prefix: str, state: State) -> State:
 
 
 def _load_backbone(backbone: nn.Module, weights: State, then: Identity, now: Identity) -> None:
+    weights = carried_over(weights, backbone.state_dict())
     if bool(then.get("model.whitening")) != bool(now.get("model.whitening")):  # its map is then new, or left behind
         weights = {name: x for name, x in weights.items() if not name.startswith(MAP)}
         weights |= {name: x for name, x in backbone.state_dict().items() if name.startswith(MAP)}
@@ -77,7 +81,7 @@ def _load_backbone(backbone: nn.Module, weights: State, then: Identity, now: Ide
 def _loads(part: nn.Module, name: str, state: State) -> bool:
     """Load a method's state, unless its options now give it other layers."""
     try:
-        load_weights(part, _under(f"learner/{name}.", state))
+        load_weights(part, carried_over(_under(f"learner/{name}.", state), part.state_dict()))
     except (UserError, RuntimeError):
         return False
     return True

@@ -13,11 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ucl_dist.config import Config
+from ucl_dist.data.frames import read_frames
 from ucl_dist.data.samples import Samples, grouped, select
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.streams import Stream
+from ucl_dist.data.views.augmentation import random_views
 from ucl_dist.data.views.pixels import Pixels
-from ucl_dist.data.views.recipes import DRAWS, central_recipes, random_recipes
+from ucl_dist.data.views.recipes import DRAWS, central_recipes
 from ucl_dist.data.views.render import render
 from ucl_dist.reporting.figures import NAMED, style
 from ucl_dist.runtime.console import printable
@@ -45,7 +47,7 @@ def write_preview(config: Config, path: Path) -> None:
     prepared = prepare(data)
     samples = select(prepared.manifest, config)
     log.info("%s", samples.describe())
-    order = Stream(config, samples.train).first_pass()
+    order = Stream(config, samples.train, labels=samples.labels, frames=read_frames(config, prepared)).first_pass()
     names = [printable(name)[:24] for name in samples.classes] if samples.labelled else _task_names(samples)
     groups = (samples.labels if samples.labelled else samples.tasks)[order]
     shown = np.linspace(0, len(order) - 1, IMAGES).astype(int)
@@ -133,9 +135,10 @@ def _grid(config: Config, pixels: Pixels, ids: np.ndarray) -> np.ndarray:
     images = pixels.get(ids)
     size = config.data.size
     columns = [render(images, central_recipes(images, config.eval.crop), views, size, torch.float32)]
-    spans = cycle([span for span in views.spans(size) for _ in span.numbers])
+    mean, std = (torch.tensor(values)[:, None, None] for values in (config.views.mean, config.views.std))
+    spans = cycle([span for span in config.views.spans(size) for _ in span.numbers])
     for draws, span in zip(generator(config.seed, "preview").random((VIEWS, len(ids), DRAWS)), spans, strict=False):
-        crops = render(images, random_recipes(draws, images, span.views), span.views, span.size, torch.float32)
+        crops = mean + std * random_views(images, draws, span.views, span.size, torch.float32)
         columns.append(torch.nn.functional.pad(crops, [0, size - span.size] * 2, value=1))
     tiles = torch.stack(columns, dim=1).clamp(0, 1)
     tiles = torch.nn.functional.pad(tiles, [max(1, size // 32)] * 4, value=1)

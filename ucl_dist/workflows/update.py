@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ucl_dist.data.samples import Samples
 from ucl_dist.data.streams import Stream
-from ucl_dist.engine.learner import load_weights
 from ucl_dist.engine.trainer import Trainer
 from ucl_dist.evaluation.held_out import accuracy
 from ucl_dist.experiments.runs import Run
@@ -67,7 +66,7 @@ class Update:
         """Return the verdict, the chosen encoder's map, and the maps between its space and the last one's."""
         assert self._stream is not None
         current = self._trainer.learner.encoder
-        last = self._as_it_was(before)
+        last = self._trainer.learner.encoder_in(before)
         candidates = {LAST: whitening_of(last)}
         if len(self._images(task)) < 2:
             return gate.rejected("It has too few usable images to learn from.", earlier), candidates[LAST], {}
@@ -100,14 +99,6 @@ class Update:
         maps = index_maps.between(candidates[LAST], candidates[chosen], pairs) if self._ranks.is_main else {}
         verdict["index"] = self._ranks.on_main(lambda: _index(maps, chosen, mapped.get(LABELLED), judges.get(LABELLED)))
         return verdict, candidates[chosen], maps
-
-    def _as_it_was(self, before: dict[str, Tensor]) -> nn.Module:
-        """Return a copy of the encoder, with its weights in that state of the trainer."""
-        learner = self._trainer.learner
-        prefix = next(f"learner/{name}." for name, module in learner.named_modules() if module is learner.encoder)
-        network = copy.deepcopy(learner.encoder)
-        load_weights(network, {name.removeprefix(prefix): x for name, x in before.items() if name.startswith(prefix)})
-        return network
 
     def _judges(self, task: int) -> dict[str, Judge]:
         """A labelled stream is judged on the tasks that have arrived."""

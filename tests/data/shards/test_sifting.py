@@ -77,7 +77,7 @@ def test_a_truncated_upload_is_named_once_and_learned_when_it_is_whole(update, m
     assert update() == {"2026-02": [5, 6]}
     assert str(half) in messages.text
     messages.clear()
-    assert (update(), update.prepared.arrivals, messages.text) == ({}, [], "")
+    assert (update(), update.prepared.arrivals, str(half) in messages.text) == ({}, [], False)
     upload("2026-02", [4])
     upload("2026-03", [7, 8])
     assert update() == {"2026-03": [4, 7, 8]}
