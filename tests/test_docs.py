@@ -40,7 +40,8 @@ def test_a_pages_commands_work(page, without_reports):
     safetensors.torch.save_file({}, "ours.safetensors")
     for words in commands(page, ""):
         options = parse(words)
-        if hasattr(options, "grid") and (options.config or options.grid):
+        needs_a_model = any(re.match(r"model\.backbone=(?!timm/|torchvision/).*/", word) for word in words)
+        if hasattr(options, "grid") and (options.config or options.grid) and not needs_a_model:
             assert expand(options.config, options.overrides, options.grid, options.seeds[:1])
 
 

@@ -19,7 +19,7 @@ BENCHMARKS = [name for name in PRESETS if kind(name) == "benchmarks"]
 
 
 def keys(*names, overrides=()):
-    return flatten(load_config(names, overrides).model_dump(mode="json"))
+    return flatten(load_config(names, overrides).model_dump(mode="json", exclude={"history"}))
 
 
 def assert_has(config, text):

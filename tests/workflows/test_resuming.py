@@ -143,13 +143,13 @@ def test_a_pickle_is_never_loaded(tmp_path):
 
 def test_a_later_format_is_refused(tiny):
     run = tiny.train("train.stop_after=2")
-    with patch.object(checkpoints, "FORMAT", 1), pytest.raises(UserError, match=r"format 4.*Upgrade"):
+    with patch.object(checkpoints, "FORMAT", 1), pytest.raises(UserError, match=r"format 5.*Upgrade"):
         tiny.train()
     assert len(stored(run)) == 1
 
 
 def test_two_checkpoints_and_every_tasks_encoder_are_kept(tiny):
-    run = tiny.train("train.checkpoint_minutes=0")
+    run = tiny.train("train.checkpoint_minutes=0", "history.keep_gib=0")
     assert len(stored(run)) == 2
     names = sorted(path.stem for path in (run.path / "encoders").iterdir())
     assert names == ["task-000", "task-001", "task-002", "untrained"]

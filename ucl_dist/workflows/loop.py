@@ -111,6 +111,7 @@ class Loop:
         self._signals = signals or Signals()
         self._update = Update(trainer, self.samples, run, self._poll)
         self._start: Subject | None = None
+        self._moved_on: Callable[[], None] = lambda: None  # tells the watchdog, while there is one
         stored = self.ranks.on_main(run.checkpoints.newest)
         if stored:
             self._resume(stored)
