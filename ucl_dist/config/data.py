@@ -34,7 +34,7 @@ class Arrangement(Section):
     group: str | None = None
     """The column of the groups that are scored apart, or `none`."""
     train: tuple[str, ...] = ()
-    """The splits to train on. Default: `train` in any usual spelling."""
+    """The splits to train on. `rest` is the images without one. Default: `train` in any usual spelling."""
     test: tuple[str, ...] = ()
     """The splits to score on. Default: `test` if it has labels, or else `val`."""
     tasks: tuple[str, ...] = ()
@@ -42,9 +42,11 @@ class Arrangement(Section):
     dates: Literal["day_first", "month_first"] | None = None
     """How to read a task such as `3/4/2026`."""
     missing: Literal["stop", "skip", "keep"] = "stop"
-    """For images without a label or a split, or with a mark such as `NA` or `-1`, which `keep` takes for a class."""
+    """For images without a label or a split, or with a mark such as `NA` or `-1`, which `keep` takes for a class.
+    `skip` also accepts a series of shards with gaps."""
     spellings: Literal["stop", "merge", "keep"] = "stop"
-    """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart."""
+    """For names that differ only in spelling, as `cat` and `Cat` or `7` and `007` do. `keep` keeps them apart,
+    and takes `cat|dog` for a class of its own."""
     order: Literal["name", "listed"] = "name"
     """The order of a task's images. `stream.shuffle=false` makes it `listed`, which is that of a list or a pack."""
     images: str | None = None
