@@ -26,7 +26,8 @@ MINE = "plugins=[mine.py]"
 
 def keys_of(*words):
     config = ucl_dist.load_config(*words)
-    return str(config.model_dump(exclude={"plugins", "history"})).replace("my_", "")
+    # MAE's ViT has no use for the benchmark's stem, and a plug-in is taken to read every key.
+    return str(config.model_dump(exclude={"plugins": True, "history": True, "model": {"stem"}})).replace("my_", "")
 
 
 def test_a_subclass_of_any_method_has_its_parents_preset_and_default_weights():
