@@ -167,3 +167,10 @@ def test_a_model_that_needs_values_has_no_estimate_and_still_trains(tiny, capsys
 def test_your_own_images_must_be_there(capsys):
     assert main(["plan", "-c", "folder_seq", "data.root=nowhere"]) == 2
     assert "no folder" in capsys.readouterr().err
+
+
+def test_the_disk_for_checkpoints_is_about_what_a_run_leaves(tiny, capsys, without_reports):
+    words = ("simclr", "stream.repeats=1", "model.width=16")
+    planned = plan(capsys, *tiny.arguments(*words), "--gpus-per-node", 0)["checkpoint_gib"] * 2**30
+    left = sum(path.stat().st_size for path in tiny.train(*words).path.glob("checkpoints/*"))
+    assert 0.95 * left < planned < 1.4 * left

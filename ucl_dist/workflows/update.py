@@ -1,6 +1,7 @@
 """What happens around a task's steps when an encoder is kept up to date: the map, the verdict and the index maps."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -21,11 +22,18 @@ from ucl_dist.workflows.guards import Judge, guards
 
 __all__ = ["Update", "Verdict", "describe"]
 
+log = logging.getLogger(__name__)
+
 FEWEST_UNJUDGED = 60  # images from which a map has been measured to be safe without labels
 # The map of a trained backbone and the index maps are fitted on as many images as the task has, within these limits.
 FEWEST_REFITTED = 1024
 MOST_REFITTED = 4096
 REMEMBERED = 0.25  # the share of those that is from earlier tasks, if the memory has them
+
+
+def refitted(images: int) -> int:
+    """Return how many images a trained backbone's map is fitted on, at most, after a task of so many."""
+    return min(max(images, FEWEST_REFITTED), MOST_REFITTED)
 
 
 class Update:
@@ -75,6 +83,8 @@ class Update:
         has_trained = self._stream.has_steps(task)
         candidates[MAP] = copy.deepcopy(whitening_of(current)) if has_trained else self._grown(task)
         judges = self._judges(task)
+        if judges:
+            log.info("Comparing the candidates on %s labelled images.", f"{sum(len(j.ids) for j in judges.values()):,}")
         trained_views = None
         if has_trained and LABELLED in judges:
             trained_views = self._refitting_views(current, task)
@@ -133,6 +143,7 @@ class Update:
         """Return the encoder's map with the task's images added to it."""
         encoder = self._trainer.learner.encoder
         first: list[Tensor] = []
+        log.info("Fitting the map on %s images.", f"{len(self._images(task)):,}")
 
         def batches() -> Iterator[Tensor]:
             for batch in self._views(encoder, self._images(task), "map", task):
@@ -157,7 +168,7 @@ class Update:
     def _refitting_views(self, network: nn.Module, task: int, first: Tensor | None = None) -> Tensor:
         """Return [images, 2, width] for a sample of the task and the memory. `first` has the task's, if known."""
         own = self._images(task)
-        count = int(np.clip(len(own), FEWEST_REFITTED, MOST_REFITTED))
+        count = refitted(len(own))
         remembered = np.setdiff1d(self._trainer.memory.ids, own)
         remembered = generator(self._config.seed, "map memory", task).permutation(remembered)
         remembered = remembered[: max(int(REMEMBERED * count), count - len(own))]

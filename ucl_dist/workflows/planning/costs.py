@@ -75,6 +75,7 @@ class Plan:
     shards: Path
     shard_gib: float
     published_sizes: bool  # the dataset is not here
+    checkpoint_gib: float | None = None  # on disk, for the states at the ends of tasks
     petaflop: float | None = None
     peak_gib: float | None = None
     fits: bool | None = None
@@ -136,6 +137,7 @@ class Planner:
         shard_gib = outline.shard_bytes / 2**30 if resolve_loader(config.data) == "ffcv" else 0
         plan = Plan("", steps, crops, folder, shard_gib, outline.published)
         learner = dry_run.learner
+        plan = replace(plan, checkpoint_gib=room.checkpoint_bytes(learner) / 2**30)
         if gpu:
             weights = sum(parameter.nbytes for parameter in learner.parameters())
             plan = replace(plan, host_gib=room.host_need(weights, outline.manifest) / 2**30)

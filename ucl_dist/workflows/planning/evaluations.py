@@ -8,6 +8,7 @@ from torch import nn
 from ucl_dist.engine.dry_run import DryRun
 from ucl_dist.engine.meter import Meter
 from ucl_dist.evaluation import unlabelled
+from ucl_dist.workflows import guards, update
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,20 @@ def images_encoded(dry_run: DryRun, steps: int) -> int:
     every = dry_run.config.eval.every_steps
     evaluations = 1 + stream.rows_due(stream.iterations) + (steps // every if every else 0)
     if samples.classes:
-        return evaluations * (len(samples.bank) + len(samples.test))
+        return evaluations * (len(samples.bank) + len(samples.test)) + _images_of_updates(dry_run)
     # Without labels, some of a task's images go through the encoder and through the starting one.
-    return evaluations * 2 * min(unlabelled.IMAGES, max(map(len, samples.train)))
+    return evaluations * 2 * min(unlabelled.IMAGES, max(map(len, samples.train))) + _images_of_updates(dry_run)
+
+
+def _images_of_updates(dry_run: DryRun) -> int:
+    """Count those that fit the maps and judge the candidates, apart from any guard's."""
+    if not dry_run.config.update.enabled:
+        return 0
+    stream = dry_run.stream
+    judged = min(len(dry_run.samples.bank), guards.MOST_IMAGES)
+    alone = [2 * size + judged for size in stream.sizes]
+    trained = [2 * update.refitted(size) + judged for task, size in enumerate(stream.sizes) if stream.has_steps(task)]
+    return sum(alone) + sum(trained)
 
 
 def image_cost(encoder: nn.Module, size: int, batch: int, precision: str) -> ImageCost:

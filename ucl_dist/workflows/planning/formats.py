@@ -31,6 +31,7 @@ def totals(plans: Sequence[Plan], hardware: Hardware) -> dict[str, Any]:
         "fits": over_runs(all, "fits"),
         "fewest_gpus": over_runs(max, "fewest_gpus"),
         "shard_gib": sum({plan.shards: plan.shard_gib for plan in plans}.values()),
+        "checkpoint_gib": over_runs(sum, "checkpoint_gib"),
         "gpu_hours": gpu_hours,
         "gpu_hours_estimated": None if gpu_hours is None else not all(plan.measured_by for plan in plans),
         "evaluation_hours": over_runs(sum, "evaluation_hours"),
@@ -73,6 +74,7 @@ def as_text(plans: Sequence[Plan], hardware: Hardware) -> str:
     if total["host_gib"] is not None:
         rows["Host memory"] = f"{_figure(total['host_gib'])} GiB a process"
     rows["Shards"] = f"{_figure(total['shard_gib'])} GiB" if total["shard_gib"] else "none, without FFCV"
+    rows["Checkpoints"] = f"{_figure(total['checkpoint_gib'])} GiB"
     if total["gpu_hours"] is not None:
         rows["GPU hours"] = f"{_figure(total['gpu_hours'])} ({_basis(plans)})"
         rows["Evaluation"] = f"{total['evaluation_hours'] / total['gpu_hours']:.0%} of that time"
