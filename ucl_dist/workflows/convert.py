@@ -33,7 +33,8 @@ def convert(path: Path, source: Path, out: Path, task: str | int = "accepted", p
     with _reading(source) as old:
         origin = _origin(run, old, source, plugins)
         way = route(run, origin, target)
-        notes = {"encoder": target, "checksum": load_from_run(run, target, plugins).checksum, "mapped_from": origin}
+        checksum = load_from_run(run, target, plugins).checksum
+        notes = {"encoder": target, "checksum": checksum, "mapped_from": _note(old, "mapped_from") or origin}
         with clearing_partials(out.parent, out.name), replacing(out) as partial, zipfile.ZipFile(partial, "w") as new:
             for name in old.namelist():
                 with old.open(name) as member:
