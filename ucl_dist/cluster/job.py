@@ -14,6 +14,7 @@ import submitit
 
 from ucl_dist.cluster.queue import outcome_file, read_outcome, work_name
 from ucl_dist.cluster.tasks import meet, slurm_ranks
+from ucl_dist.experiments.history import data_after_fork
 from ucl_dist.experiments.lookup import check_data
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.console import printable
@@ -52,11 +53,11 @@ class Job:
             file.write(f"{status}\n{printable(message)}")
 
     def checkpoint(self) -> submitit.helpers.DelayedSubmission:
-        """Submitit asks what to requeue. The run has saved itself already, and resumes by being repeated."""
+        """Tell Submitit what to requeue. The run has saved itself already, and resumes by being repeated."""
         return submitit.helpers.DelayedSubmission(self.next_start())
 
     def next_start(self) -> "Job":
-        """Refuses work that gets nowhere."""
+        """Refuse work that gets nowhere."""
         idle_starts = 0 if self.has_advanced() else self.idle_starts + 1
         if idle_starts >= IDLE_STARTS:
             work = "Building one shard" if self.build else "Starting, or one evaluation,"
@@ -85,7 +86,7 @@ class Job:
             meet(Path(self.folder))
             configs = [checked(json.loads(text)) for text in self.configs]
             if self.build:
-                data = configs[0].data
+                data = data_after_fork(configs[0])
                 before = finished_parts(data)
                 self.has_advanced = lambda: finished_parts(data) != before
                 prepare(data, before_replacing=partial(check_data, configs[0]))
@@ -108,7 +109,7 @@ class Job:
             self.note(0, "")
 
     def _score(self, path: str, fields: dict[str, Any]) -> None:
-        """Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
+        """Score a run. Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
         from ucl_dist.workflows.evaluate import Request, rescore
 
         def saved() -> set[str]:
