@@ -1,7 +1,10 @@
 """An update fits a map, keeps the best of three encoders, and leaves maps between their spaces."""
 
 import shutil
+import signal
+import traceback
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,10 +24,12 @@ from ucl_dist.evaluation.held_out import accuracy
 from ucl_dist.experiments.runs import Run
 from ucl_dist.models.whitening import Whitening
 from ucl_dist.runtime.errors import UserError
+from ucl_dist.runtime.signals import InterruptedRunError
 from ucl_dist.workflows import gate, index_maps
 from ucl_dist.workflows.convert import convert
 from ucl_dist.workflows.embedding import embed
 from ucl_dist.workflows.index_maps import Affine
+from ucl_dist.workflows.loop import Loop
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 MONTHS = ["2026-01", "2026-02", "2026-03"]
@@ -170,6 +175,34 @@ def test_month_by_month_on_any_ranks_and_with_any_stop_is_one_run(months, pool):
     assert_same_run(run, whole, exact=True)
     assert run.results()["verdicts"] == whole.results()["verdicts"]
     assert_same_run(months(*words, name="three", on=pool(3)), whole, exact=False)
+
+
+@pytest.mark.parametrize("words", [ADAPT, ("whiten",)], ids=["adapt", "whiten"])
+def test_a_stop_while_the_map_is_fitted_or_judged_changes_nothing(months, words):
+    words = (*words, "eval.batch=21", "train.checkpoint_minutes=0")
+    poll = Loop._poll
+    stopped_in = set()
+
+    def stop_once_in_each_pass(loop):
+        poll(loop)
+        place = (
+            loop.position.iterations,
+            loop.position.rows,
+            *(frame.lineno for frame in traceback.extract_stack()[-7:]),
+        )
+        if "workflows/update.py" in "".join(traceback.format_stack(limit=7)) and place not in stopped_in:
+            stopped_in.add(place)
+            raise InterruptedRunError(signal.SIGTERM, loop.position.steps, advanced=True)
+
+    with always("trained"):
+        whole = months(*words, names=MONTHS[:1], name="whole")
+        with patch.object(Loop, "_poll", stop_once_in_each_pass):
+            while not Run(Path("run")).finished:
+                with suppress(InterruptedRunError):
+                    months(*words, names=MONTHS[:1])
+    assert len(stopped_in) >= 2
+    assert not changed(final_state(whole), final_state(Run(Path("run"))))
+    assert Path("run/encoders/task-000.index").read_bytes() == Path("whole/encoders/task-000.index").read_bytes()
 
 
 def test_without_labels_nothing_is_trained_and_the_map_waits_for_enough_images(months):

@@ -83,7 +83,8 @@ def _guard(path: Path, config: Config, ranks: Ranks) -> Judge:
         prepared = ranks.on_main(lambda: prepare(data))
         samples = select(prepared.manifest, config.model_copy(update={"data": data, "eval": Eval()}))
     except UserError as error:
-        raise UserError(f"data.guard: {error}") from error
+        remedy = "No data.read key reaches a guard. Give it as class folders, or as a list of `path` and `label`."
+        raise UserError(f"data.guard: {error}\n{remedy}") from error
     judge = Judge.of(samples, samples.bank, prepared)
     if judge is None:
         raise UserError(f"data.guard: {path} needs labelled images of two classes or more, and several of each.")
