@@ -10,7 +10,7 @@ from ucl_dist.config.section import Count, Location, Section, Seed
 
 
 def data_home() -> Path | None:
-    """The folder that holds a user's datasets and their shards, if they have named one."""
+    """Return the folder that holds a user's datasets and their shards, if they have named one."""
     home = os.environ.get("UCL_DIST_DATA")
     return Path(home).expanduser().absolute() if home else None
 
@@ -126,7 +126,7 @@ class Data(Section):
 
     @property
     def special_features(self) -> list[str]:
-        """What these keys ask of a layout, which only some offer."""
+        """Return what these keys ask of a layout, which only some offer."""
         features = [f"task_by={self.task_by}", f"label_by={self.label_by}", f"folders={self.folders}"]
         features.append("labelled" if self.labelled else "")
         features.append("read" if self.read != Arrangement() else "")
@@ -136,12 +136,12 @@ class Data(Section):
 
     @property
     def arrangement(self) -> dict[str, Any]:
-        """Those keys of `read` and `read_labelled` that are set. They only decide which images there are."""
+        """Return those keys of `read` and `read_labelled` that are set. They only decide which images there are."""
         return self.model_dump(mode="json", include={"read", "read_labelled"}, exclude_defaults=True)
 
     @property
     def shuffles_classes(self) -> bool:
-        """Whether `split_seed` decides the order of the classes."""
+        """Return whether `split_seed` decides the order of the classes."""
         return self.class_order in ("seed", "per_seed")
 
     @property

@@ -210,7 +210,7 @@ def _fixed_in(record: Layer) -> list[Layer]:
 
 
 def _objective_among(methods: Sequence[str], recorded: str | None) -> list[str]:
-    """The one that is named or that a method brings, if any. A run's own config has the `recorded` one."""
+    """Return the objective that is named or that a method brings, if any. A run's own config has the `recorded` one."""
     objectives = list(dict.fromkeys(name for name in methods if "objective" in own_keys(name)))
     if len(objectives) > 1:
         raise UserError(f"{' and '.join(objectives)} are both objectives. Name one; to run each, use --grid.")
@@ -230,7 +230,7 @@ def _holds(condition: str, values: Tree) -> bool:
 
 
 def adapting_presets(named: Iterable[str | Layer]) -> list[str]:
-    """The method that the benchmark takes for pretrained weights, if it has one."""
+    """Return the method that the benchmark takes for pretrained weights, if it has one."""
     layers = _layers([name for name in named if isinstance(name, str)])
     return [layer.keys["adapts_with"] for layer in layers if "adapts_with" in layer.keys]
 

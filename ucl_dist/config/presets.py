@@ -54,12 +54,12 @@ def summary(name: str) -> str:
 
 @cache
 def own_keys(name: str) -> Tree:
-    """To read, and not to change."""
+    """Return a preset's own keys, which must not be changed."""
     return parse_tree(read_text(PRESETS[name]), name)
 
 
 def preset_layers(name: str) -> list[Layer]:
-    """Those of the presets that it includes, and then its own."""
+    """Return the layers of the presets that it includes, and then its own."""
     keys = deepcopy(own_keys(name))
     included = [layer for other in keys.pop("include", []) for layer in preset_layers(other)]
     return [*included, Layer(name, kind(name), keys)]
@@ -68,7 +68,7 @@ def preset_layers(name: str) -> list[Layer]:
 def unfolded(
     names: Sequence[str], read_record: Callable[[Path], Tree | None], within: tuple[Path, ...] = ()
 ) -> Iterator[str | Layer]:
-    """Presets by name and files as layers, with what a file includes in its place, as if that had been typed.
+    """Yield presets by name and files as layers, with what a file includes in its place.
 
     `read_record` gives the keys of a file that is a run's own config, and None for any other.
     """
@@ -105,7 +105,7 @@ def _file(name: str) -> Path:
 
 
 def _expanded(value: Any, file: str) -> Any:
-    """A path with its variables filled in, as a shell would have done on the command line."""
+    """Return a path with its variables filled in, as a shell would have done on the command line."""
     if isinstance(value, list):
         return [_expanded(one, file) for one in value]
     if not isinstance(value, str):

@@ -188,7 +188,7 @@ class Model(Section):
         return self.pretrained or self.weights is not None
 
     def without_weights(self) -> Self:
-        """For a network whose weights will be overwritten."""
+        """Return the keys of a network whose weights will be overwritten."""
         return self.model_copy(update={"pretrained": False, "weights": None})
 
     @model_validator(mode="after")
@@ -274,7 +274,7 @@ class Train(Section):
     """Also send the curves to these. Each is an extra of the same name."""
 
     def possible_precisions(self, gpu: bool) -> set[str]:
-        """What this setting stands for, on any GPU or on a CPU."""
+        """Return what this setting stands for, on any GPU or on a CPU."""
         return {self.resolved_precision(gpu, has_bf16) for has_bf16 in (True, False)}
 
     def resolved_precision(self, gpu: bool, has_bf16: bool) -> str:
@@ -311,12 +311,12 @@ class Config(Section):
 
     @property
     def joint(self) -> bool:
-        """Whether all tasks are learned together, so that nothing can be forgotten."""
+        """Return whether all tasks are learned together, so that nothing can be forgotten."""
         return self.stream.order == "iid" or any(options.joins_tasks for options in self.strategies.values())
 
     @property
     def knows_tasks(self) -> bool:
-        """Whether methods are told task ids and boundaries."""
+        """Return whether methods are told task ids and boundaries."""
         return self.stream.mode == "offline" and not self.joint
 
     @property

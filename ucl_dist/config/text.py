@@ -78,7 +78,7 @@ def parse_override(argument: str) -> Tree:
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
-    """Dotted keys. An empty section stays as a value, since `strategies.NAME: {}` switches a strategy on."""
+    """Give dotted keys. An empty section stays as a value, since `strategies.NAME: {}` switches a strategy on."""
     flat = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value:

@@ -24,7 +24,7 @@ ANYTHING = (*(key for key in READ_BY_PARTS if not key.startswith("data.")), *JIT
 
 
 def unused_keys(values: Tree, reads: Collection[str], joint: bool) -> dict[str, str]:
-    """Each with the reason. `values` is a flat config, and `reads` what its parts declare."""
+    """Return each unused key with the reason. `values` is a flat config, and `reads` what its parts declare."""
     draws_images = any(values.get(key) for key in ("data.per_class", "data.validation"))
     draws_images |= any(values.get(key) for key in ("eval.bank_per_class", "eval.test_per_class"))
     draws_images |= values["data.class_order"] == "seed" or "data.hold_out" in reads

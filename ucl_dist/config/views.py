@@ -91,7 +91,7 @@ class Views(ViewKeys):
         return sorted({name for span in spans for name, one in span.views.augmentations.items() if one is not None})
 
     def spans(self, size: int) -> list[Span]:
-        """In the order of the views, of which the first has that `size`."""
+        """Return them in the order of the views, of which the first has that `size`."""
         if not self.groups:
             return [Span(range(self.count), size, self)]
         groups = sorted((group for group in self.groups.values() if group.first < self.count), key=lambda g: g.first)

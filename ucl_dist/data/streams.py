@@ -103,18 +103,18 @@ class Stream:
         return self._spans[span]
 
     def batch_sizes(self) -> list[list[int]]:
-        """Of all batches in order, span by span."""
+        """Return the sizes of all batches in order, span by span."""
         return [np.diff(cuts).tolist() * passes for cuts, passes in zip(self._cuts, self._passes, strict=True)]
 
     def rows_due(self, iterations_done: int) -> int:
         return bisect_right(self.ends, iterations_done)
 
     def first_pass(self) -> np.ndarray:
-        """Every image's id, in the order of its first arrival."""
+        """Return every image's id, in the order of its first arrival."""
         return np.concatenate([self.epoch(span, 0) for span in range(len(self._spans))])
 
     def epoch(self, span: int, epoch: int) -> np.ndarray:
-        """The ids of one pass, in order."""
+        """Return the ids of one pass, in order."""
         if self._epoch is None or self._epoch[0] != (span, epoch):
             self._epoch = (span, epoch), self._arranged(span, epoch)
         return self._epoch[1]
@@ -155,7 +155,7 @@ def _passes(config: Config, batches: int) -> int:
 
 
 def _cuts(count: int, batch: int, span: int) -> list[int]:
-    """Batch boundaries. A last image on its own joins the batch before it: BatchNorm needs two."""
+    """Return the batches' boundaries. A last image on its own joins the batch before it: BatchNorm needs two."""
     if count < 2:
         raise UserError(f"Task {span} has one training image, and a batch needs two.")
     return [*range(0, count - 1, batch), count]

@@ -35,12 +35,14 @@ class Groups:
         self.tracked = len(self.total) if tracked is None else tracked
 
     def of(self, rows: Tensor) -> "Groups":
-        """For a layer that has several rows for each crop, such as its tokens or its windows."""
+        """This is for a layer that has several rows for each crop, such as its tokens or its windows."""
         each = len(rows) // max(1, sum(self.local))
         return Groups([n * each for n in self.local], [n * each for n in self.total], self.ranks, self.tracked)
 
     def split(self, rows: Tensor, most: int | None = None) -> list[tuple[int, Tensor]]:
-        """Each group that has rows here, with those rows, in parts of at `most` so many or as one kernel can take."""
+        """Return each group that has rows here, with those rows, in parts of at `most` so many or as one kernel can
+        take.
+        """
         # A slice would cost the backward pass a copy, so only a rank that has padding takes one.
         pieces = (rows if len(rows) == sum(self.local) else rows[: sum(self.local)]).split(self.local)
         own = [(group, piece) for group, piece in enumerate(pieces) if self.local[group]]
@@ -57,7 +59,8 @@ class Groups:
         eps: float,
         turn: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each group's mean and inverse deviation, [groups, channels], and the next `turn` for `Ranks.sum_in_turn`.
+        """Return each group's mean and inverse deviation, [groups, channels], and the next `turn` for
+        `Ranks.sum_in_turn`.
 
         `pieces` are this rank's rows, cut anywhere within groups, and `like` is shaped as they are.
         """
@@ -81,13 +84,13 @@ class Groups:
     def gradient_totals(
         self, sums: list[tuple[int, GradientSums]], like: Tensor, turn: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """From the sums of this rank's pieces, those that `kernels.input_gradient` takes: [groups, 2, channels]."""
+        """Turn this rank's sums into those that `kernels.input_gradient` takes: [groups, 2, channels]."""
         shares = [(group, torch.stack([own.dy, own.dy_centred])) for group, own in sums]
         dtype = torch.promote_types(like.dtype, torch.float32)
         return self.ranks.sum_in_turn(self._by_group(shares, like, dtype), turn)
 
     def counts(self, like: Tensor) -> list[int]:
-        """The values of one channel in each group."""
+        """Return the values of one channel in each group."""
         return [rows * like[0, 0].numel() for rows in self.total]
 
     def _by_group(self, shares: list[tuple[int, Tensor]], like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -69,7 +69,7 @@ def input_gradient(
 
 
 def dense(tensor: Tensor, like: Tensor) -> Tensor:
-    """In the layout of `like`. The fused kernels walk a gradient as they walk the input, and do not check."""
+    """Take the layout of `like`. The fused kernels walk a gradient as they walk the input, and do not check."""
     channels_last = like.ndim == 4 and like.stride(1) == 1
     return tensor.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
@@ -89,5 +89,5 @@ def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 @cache
 def _int32(count: int, device: torch.device) -> Tensor:
-    """Kept for good, since a CUDA graph may read it."""
+    """The result is kept for good, since a CUDA graph may read it."""
     return torch.full((1,), count, dtype=torch.int32, device=device)

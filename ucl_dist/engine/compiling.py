@@ -23,7 +23,7 @@ SIZES = 8
 
 
 def compiles(setting: str, ranks: Ranks, activation_bytes: float) -> bool:
-    """The same answer on every rank. `activation_bytes` are those of all ranks over the whole run."""
+    """Decide alike on every rank. `activation_bytes` are those of all ranks over the whole run."""
     repays = ranks.device.type == "cuda" and activation_bytes / ranks.size > COMPILE_FROM
     if setting == "false" or (setting == "auto" and not repays):
         return False
@@ -62,7 +62,10 @@ class CompiledBackbone:
         self._sizes: set[int] = set()
 
     def serves(self, crops: int) -> bool:
-        """Whether to compile a step of that many crops. Each size takes a graph, so only the first few get one."""
+        """Return whether to compile a step of that many crops.
+
+        Each size takes a graph, so only the first few get one.
+        """
         if len(self._sizes) < SIZES:
             self._sizes.add(crops)
         return crops in self._sizes

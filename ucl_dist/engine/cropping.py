@@ -26,7 +26,7 @@ class _Layer:
     share: float | None = None
 
     def by_span(self, size: int) -> Iterator[tuple[Views, "_Layer"]]:
-        """Its rows that are augmented alike."""
+        """Return its rows that are augmented alike."""
         if not self.crops.views.groups:
             yield self.crops.views, self
             return
@@ -48,7 +48,7 @@ class Cropper:
     def make(
         self, sets: Sequence[Crops], rows: np.ndarray, iteration: int, dtype: torch.dtype, size: int
     ) -> tuple[Tensor, np.ndarray]:
-        """[rows, 3, size, size] in channels-last, and the ids that were read.
+        """Return [rows, 3, size, size] in channels-last, and the ids that were read.
 
         Rows are numbered set by set, image by image, view by view.
         """
@@ -79,7 +79,7 @@ class Cropper:
         return random_views(self._pixels.get(ids), draws, views, size, dtype, self._at_once)
 
     def _distinct(self, layers: list[_Layer], iteration: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """The ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""
+        """Return the ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""
         ids = np.concatenate([layer.crops.shown(layer.rows) for layer in layers])
         draws = np.concatenate([self._draws(layer, iteration) for layer in layers])
         if len(layers) == 1:
@@ -102,7 +102,7 @@ class Cropper:
         return rng.random((layer.rows.max() + 1, DRAWS))[layer.rows]
 
     def _index(self, rows: np.ndarray) -> Tensor | slice:
-        """A slice where there can be one, which copies nothing."""
+        """Return a slice where there can be one, which copies nothing."""
         return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else upload(rows, self._device)
 
 

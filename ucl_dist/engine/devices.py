@@ -57,7 +57,7 @@ def check_kernels() -> None:
 
 
 def requirements() -> str:
-    """What a job's nodes need, which a login node cannot check."""
+    """Return what a job's nodes need, which a login node cannot check."""
     if torch.version.hip:
         return f"PyTorch {torch.__version__} needs ROCm."
     if not torch.version.cuda:
@@ -71,7 +71,7 @@ def requirements() -> str:
 
 
 def _why_unavailable() -> str | None:
-    """None where there is simply no GPU."""
+    """Return the reason, or None where there is simply no GPU."""
     try:
         torch.cuda.init()
         return None
@@ -96,7 +96,7 @@ def _why_unavailable() -> str | None:
 
 
 def _remedy(driver: int | None, capability: int | None) -> str:
-    """For the driver's major CUDA version, and a compute capability such as 75, as far as they are known."""
+    """Advise on the driver's major CUDA version, and a compute capability such as 75, as far as they are known."""
     driver = driver or 13
     capability = capability or 90
     if capability < 50:
@@ -114,7 +114,7 @@ def _nvidia_smi(*arguments: str) -> str:
 
 
 def choose_algorithms(deterministic: bool) -> None:
-    """cuDNN's fastest kernels, or only kernels that give the same bits every time."""
+    """Choose cuDNN's fastest kernels, or only kernels that give the same bits every time."""
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.benchmark = not deterministic
@@ -123,12 +123,18 @@ def choose_algorithms(deterministic: bool) -> None:
 
 
 def gpu_share(total: int, runs: int) -> int:
-    """What the tensors of each of `runs` runs may take of a GPU's `total` bytes. Each has a context of its own."""
+    """Return what the tensors of each of `runs` runs may take of a GPU's `total` bytes.
+
+    Each has a context of its own.
+    """
     return total if runs == 1 else max(0, total // runs - CONTEXT_BYTES)
 
 
 def memory_bytes(device: torch.device) -> int:
-    """What this process's tensors may take, beyond those that it has. A run that shares a GPU is held to its share."""
+    """Return what this process's tensors may take, beyond those that it has.
+
+    A run that shares a GPU is held to its share.
+    """
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cpu":
         return int(HOST_SHARE * host_bytes() / local_ranks / runs_on_host())

@@ -83,7 +83,7 @@ class DryRun:
         return _DryTrainer(self.learner, encoding, self.samples.labels)
 
     def step_cost(self, ranks: int, micro_batch: int | None) -> StepCost:
-        """The work of the largest step, and the peak of the costliest."""
+        """Return the work of the largest step, and the peak of the costliest."""
         if not self.stream.iterations:
             return StepCost(0, 0, 0, 0, 0)
         if (ranks, micro_batch) not in self._costs:
@@ -99,7 +99,7 @@ class DryRun:
         return self._costs[ranks, micro_batch]
 
     def _cost(self, ranks: int, micro_batch: int | None, images: int, held: int) -> StepCost:
-        """Of a step in the middle of the last task, when so many `images` arrive at a memory that has `held`."""
+        """Cost a step in the middle of the last task, when so many `images` arrive at a memory that has `held`."""
         earlier = set(self.failures)
         try:
             cost = self._measure(ranks, micro_batch, images, held, after_a_step=False)
@@ -170,7 +170,7 @@ class _DryTrainer(Trainer):
         return _DryStep(self, iteration)
 
     def plan_batch(self, iteration: Iteration, held: int) -> list[int]:
-        """The crops of each step that a batch gets, when it arrives at a memory of `held` images."""
+        """Return the crops of each step that a batch gets, when it arrives at a memory of `held` images."""
         self.memory.fill(held)
         self.memory.arrive(iteration.ids, iteration.task)
         counts = []

@@ -31,7 +31,7 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def tensor_cores() -> Iterator[None]:
-    """A GPU's fp32 products in TF32, as its convolutions are by default. A ViT consists of such products."""
+    """Take a GPU's fp32 products in TF32, as its convolutions are by default. A ViT consists of such products."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     matmul.fp32_precision = "tf32"
@@ -43,7 +43,7 @@ def tensor_cores() -> Iterator[None]:
 
 @torch.no_grad()
 def central_features(network: nn.Module, images: Images, config: Config, ranks: Ranks, mixed: bool) -> Tensor:
-    """[images, width] in at least fp32. With `mixed`, the network runs in the precision of `ranks`."""
+    """Return [images, width] in at least fp32. With `mixed`, the network runs in the precision of `ranks`."""
     dtype = ranks.compute_dtype if mixed else ranks.dtype
     crops = render(images, central_recipes(images, config.eval.crop), config.views, config.data.size, dtype)
     return _features(network, crops, ranks)
@@ -64,7 +64,7 @@ class Embedder:
 
     @torch.no_grad()
     def embed_share(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
-        """[images, width] for `ids[rank::size]`, unaugmented and in evaluation mode.
+        """Return [images, width] for `ids[rank::size]`, unaugmented and in evaluation mode.
 
         Only a GPU uses the run's mixed precision for this.
         """
@@ -86,7 +86,7 @@ class Embedder:
         return result
 
     def embed(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:
-        """The same for all of `ids`, on every rank."""
+        """Return the features of all of `ids`, on every rank."""
         shares = [np.arange(rank, len(ids), self.ranks.size) for rank in range(self.ranks.size)]
         features = self.ranks.gather(self.embed_share(network, ids, poll), [len(share) for share in shares])
         return features[upload(np.argsort(np.concatenate(shares)), features.device)]

@@ -40,7 +40,7 @@ class Batch:
 
 
 def collector(layout: RowLayout, ranks: Ranks) -> Callable[[Tensor], Tensor]:
-    """From this rank's outputs, pass by pass, to all ranks' in the order of the rows.
+    """Go from this rank's outputs, pass by pass, to all ranks' in the order of the rows.
 
     It uploads that order once and keeps it, so a CUDA graph of its later calls holds no upload.
     """
@@ -126,7 +126,7 @@ class Encoding(Embedder):
         track: bool = False,
         call: Callable[[Tensor], Tensor] | None = None,
     ) -> list[Tensor]:
-        """[images, views, width] for each set, the same on every rank.
+        """Return [images, views, width] for each set, the same on every rank.
 
         Only with `track` do running statistics move, and by the largest views, which are as large as scored images.
         `call` is a compiled form of the network.
@@ -208,7 +208,7 @@ class Encoding(Embedder):
     def _setting(
         self, groups: Groups, dropping: Dropping | None, network: nn.Module, pixels: Tensor, track: bool
     ) -> Iterator[None]:
-        """The precision, the BatchNorm and the dropout of one pass."""
+        """Set the precision, the BatchNorm and the dropout of one pass."""
         may_be_huge = pixels.is_cuda and pixels.numel() * MOST_GROWTH > batchnorm_kernels.MOST_VALUES
         plain = self.ranks.size == 1 and len(groups.local) == groups.tracked == 1 and not may_be_huge
         with (

@@ -108,7 +108,7 @@ class ImaginedMemory(Memory):
         self.keep(self.newest())
 
     def fill(self, count: int) -> None:
-        """With images of no task, each with a copy of what is stored for the first."""
+        """Fill it with images of no task, each with a copy of what is stored for the first."""
         if self.policy:
             self.arrive(np.zeros(1, np.int64), None)
             self.keep(np.zeros(count, np.int64))

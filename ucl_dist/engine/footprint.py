@@ -29,12 +29,14 @@ class Fit:
     cost: StepCost
 
     def is_safe_in(self, memory: int) -> bool:
-        """Whether it leaves the room that gaps between tensors take."""
+        """Return whether it leaves the room that gaps between tensors take."""
         return self.cost.peak <= (SAFE_IN_PARTS if self.micro_batch else USABLE) * memory
 
 
 def fit(dry_run: DryRun, ranks: int, memory: int) -> Fit:
-    """The user's `train.micro_batch`; else the least recomputation that fits; else the most that was worth trying."""
+    """Return the user's `train.micro_batch`; else the least recomputation that fits; else the most that was worth
+    trying.
+    """
     config = dry_run.config
     best = Fit(config.train.micro_batch, dry_run.step_cost(ranks, config.train.micro_batch))
     if config.train.micro_batch:
@@ -75,7 +77,7 @@ def fewest_ranks(dry_run: DryRun, memory: int) -> int | None:
 
 
 def surely_fits(learner: Learner, crop_bytes: int, ranks: int, memory: int) -> bool:
-    """A generous bound, which spares most runs the seconds that a dry run takes."""
+    """Return a generous bound, which spares most runs the seconds that a dry run takes."""
     config = learner.config
     crops = (config.stream.batch + config.replay_batch * len(config.strategies)) * config.views.count / ranks
     weights = sum(parameter.nbytes for parameter in learner.parameters())
@@ -91,7 +93,7 @@ def crops_per_arrival(learner: Learner) -> float:
 
 
 def bytes_per_crop(learner: Learner, value_bytes: int) -> int:
-    """The activations that the backbone keeps for its backward pass, measured on the CPU."""
+    """Return the activations that the backbone keeps for its backward pass, measured on the CPU."""
     backbone = copy.deepcopy(learner.training_pass()).to("cpu", torch.float32)
     size = learner.config.data.size
     weights = {parameter.data_ptr() for parameter in backbone.parameters()}
@@ -123,7 +125,7 @@ def cannot_fit(config: Config, best: Fit, ranks: int, memory: int) -> UserError:
 
 
 def out_of_memory(rows: int, micro_batch: int | None) -> UserError:
-    """For a rank that has `rows` crops in the step that failed, or none if it was evaluating."""
+    """Advise a rank that has `rows` crops in the step that failed, or none if it was evaluating."""
     if not rows:
         return UserError("The device ran out of memory outside a step. Lower eval.batch, which changes no result.")
     lines = [f"The device ran out of memory, with {rows:,} crops of a step. Is another program using it?"]

@@ -57,17 +57,20 @@ class Hooks(nn.Module, Traits):
         """Raise a UserError if a stream of so many images will not do."""
 
     def start_task(self, learner: Learner, task: int) -> None:
-        """Offline only. The one place to add modules: a resume repeats it, then loads their state."""
+        """Add modules here, offline only: a resume repeats it, then loads their state."""
 
     def plan(self, step: Step) -> None:
         """Change or add to `step.crops`."""
 
     def acts(self, step: Step) -> bool:
-        """Whether it makes this planned step differ from one without it. If it never does, tables do not name it."""
+        """Return whether it makes this planned step differ from one without it.
+
+        If it never does, tables do not name it.
+        """
         return getattr(self.options, "weight", 1) != 0
 
     def loss(self, step: Step) -> dict[str, Tensor]:
-        """Named, weighted terms. The step minimises the sum of everyone's."""
+        """Return named, weighted terms. The step minimises the sum of everyone's."""
         return {}
 
     def adjust_gradients(self, step: Step) -> None:
@@ -77,7 +80,7 @@ class Hooks(nn.Module, Traits):
         """The weights have been updated."""
 
     def end_task(self, learner: Learner, task: int) -> None:
-        """Offline only, before the task is evaluated."""
+        """This is called offline only, before the task is evaluated."""
 
     # The rest is for the engine.
 

@@ -113,7 +113,7 @@ class Learner(nn.Module):
 
     @property
     def encoder(self) -> nn.Module:
-        """The network that is scored and saved. If it has adapters, this is a copy in which they are merged."""
+        """Return the network that is scored and saved. If it has adapters, this is a copy in which they are merged."""
         return lora.merged(self._scored)
 
     def encoder_in(self, state: dict[str, Tensor]) -> nn.Module:
@@ -156,12 +156,12 @@ class Learner(nn.Module):
         return [parameter for parameter in self._settled or self.parameters() if parameter.requires_grad]
 
     def gradients(self) -> list[Tensor]:
-        """One for each trainable parameter, between the backward pass and the update."""
+        """Return a gradient for each trainable parameter, between the backward pass and the update."""
         return [cast(Tensor, parameter.grad) for parameter in self.trainable()]
 
 
 def load_weights(module: nn.Module, state: dict[str, Tensor]) -> None:
-    """Strictly, except that BatchNorm's step counter is never stored."""
+    """Load strictly, except that BatchNorm's step counter is never stored."""
     missing, unexpected = module.load_state_dict(state, strict=False)
     wrong = [name for name in (*missing, *unexpected) if not name.endswith("num_batches_tracked")]
     if wrong:

@@ -41,17 +41,17 @@ class Policy(Traits):
         raise NotImplementedError
 
     def observe(self, memory: Memory, ids: np.ndarray, embeddings: Tensor) -> None:
-        """After each step, with its images and their projections: [images, views, dim]."""
+        """See each step's images and their projections: [images, views, dim]."""
 
     def foresee(self, memory: Memory, step: Step) -> None:
-        """Between a step's forward and backward passes. `keep` can read what this queues, and not idle a GPU."""
+        """Queue work between the forward and backward passes, which `keep` can then read without idling a GPU."""
 
     def drawable(self, memory: Memory, slots: np.ndarray, step: Step) -> np.ndarray:
-        """Those of `slots` that this step may replay."""
+        """Return those of `slots` that this step may replay."""
         return slots
 
     def expected(self, capacity: int, arrived: int, sizes: list[int], task: int) -> int:
-        """For `ucl-dist plan`: how many images can be replayed, once so many have arrived from tasks of these sizes."""
+        """Tell `plan` how many images can be replayed, once so many have arrived from tasks of these sizes."""
         return min(capacity, arrived)
 
 
@@ -93,7 +93,7 @@ class Memory:
         self.offered = self.offered + len(ids)
 
     def draw(self, step: Step, purpose: str) -> Recalled:
-        """A batch without replacement, or all that there is."""
+        """Return a batch without replacement, or all that there is."""
         earlier = np.arange(len(self) - self.fresh)
         if self.policy:
             earlier = self.policy.drawable(self, earlier, step)
@@ -131,7 +131,7 @@ class Memory:
         self.keep(np.arange(len(self) - self.fresh))
 
     def newest(self) -> np.ndarray:
-        """As many of the last slots as fit."""
+        """Return as many of the last slots as fit."""
         return np.arange(len(self))[-self.capacity :]
 
     def keep(self, slots: np.ndarray) -> None:
@@ -143,13 +143,13 @@ class Memory:
         self.fresh = 0
 
     def slots_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The slots that hold any of these images, and for each the image's first place in `ids`."""
+        """Return the slots that hold any of these images, and for each the image's first place in `ids`."""
         unique, first = np.unique(ids, return_index=True)
         slots = np.flatnonzero(np.isin(self.ids, unique))
         return slots, first[np.searchsorted(unique, self.ids[slots])]
 
     def field(self, name: str, like: Tensor) -> Tensor:
-        """A row for each slot, which starts as zeros shaped as a row of `like`."""
+        """Return a row for each slot, which starts as zeros shaped as a row of `like`."""
         if name not in self.fields:
             self.fields[name] = like.new_zeros(len(self), *like.shape[1:])
         return self.fields[name]

@@ -103,7 +103,7 @@ def _description(tensor: Tensor) -> TensorShape:
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any, kind: type = Tensor) -> Any:
-    """For an operator's arguments or results. PyTorch's general pytrees would take longer than all the rest."""
+    """Map an operator's arguments or results. PyTorch's general pytrees would take longer than all the rest."""
     if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, list | tuple):

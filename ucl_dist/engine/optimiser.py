@@ -55,7 +55,7 @@ class Optimiser:
         self.inner.state.update({p: earlier[p] for p in self._weights if p in earlier})
 
     def _pace(self, name: str) -> float:
-        """A parameter's rate, as a multiple of the backbone's."""
+        """Return a parameter's rate, as a multiple of the backbone's."""
         spec = self._spec
         return 1.0 if spec.head_lr is None or name.startswith("backbone.") else spec.head_lr / spec.lr
 
@@ -96,7 +96,7 @@ class Optimiser:
             weight.grad = None
 
     def _state(self, weights: list[Tensor]) -> list[Tensor]:
-        """All that an update of these weights changes."""
+        """Return all that an update of these weights changes."""
         return [*weights, *(entry for weight in weights for entry in self.inner.state[weight].values())]
 
     def _update(self, weights: list[Tensor], lr: float | Tensor, *gradients: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ class Optimiser:
         torch._foreach_lerp_(weights, before, (1 - shares).unbind())
 
     def _clip(self, weights: list[Tensor], lr: float | Tensor) -> None:
-        """g <- min(eta |w| / ((|g| + wd |w| + 1e-8) lr), 1) (g + wd w), where neither norm is zero."""
+        """Set g to min(eta |w| / ((|g| + wd |w| + 1e-8) lr), 1) (g + wd w), where neither norm is zero."""
         if not weights:
             return
         gradients = [cast(Tensor, weight.grad) for weight in weights]

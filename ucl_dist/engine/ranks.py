@@ -127,7 +127,7 @@ class Ranks:
             thread.join()
 
     def all_max(self, values: Sequence[int]) -> list[int]:
-        """The maximum of each value over the ranks. It goes between hosts, and never waits for a GPU."""
+        """Return the maximum of each value over the ranks. It goes between hosts, and never waits for a GPU."""
         if self.size == 1:
             return list(values)
         flags = torch.tensor(values)
@@ -135,7 +135,7 @@ class Ranks:
         return flags.tolist()
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        """Under DDP and mixed precision."""
+        """Put a model under DDP and mixed precision."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate's to change
             prepared = self.accelerator.prepare_model(model)
@@ -167,11 +167,11 @@ class Ranks:
         return tensor
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        """All ranks' rows, of which rank r has `counts[r]`. Gradients flow back to their owner."""
+        """Return all ranks' rows, of which rank r has `counts[r]`. Gradients flow back to their owner."""
         return rows if self.size == 1 else _Gather.apply(rows, list(counts), self.rank)
 
     def fan_out(self, whole: Tensor) -> Tensor:
-        """For a tensor that all ranks have, and of which each goes on with a part. All get its whole gradient."""
+        """Let each rank go on with a part of a tensor that all have. All get its whole gradient."""
         return _FanOut.apply(whole, self)
 
 
@@ -187,7 +187,7 @@ _sum_in_turn.register_fake(lambda tensor, turn: (tensor.new_empty(tensor.shape),
 
 
 def _mean_in_bf16(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Half the bytes. Under bf16, most of each rank's gradients have been rounded to it already."""
+    """Send half the bytes. Under bf16, most of each rank's gradients have been rounded to it already."""
     gradients = bucket.buffer()
     rounded = torch.empty_like(gradients, dtype=torch.bfloat16)
     torch.div(gradients, dist.get_world_size(), out=rounded)
@@ -205,7 +205,7 @@ def _mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Fut
 
 
 def _all_gather(whole: Tensor, own: Tensor) -> None:
-    """Into one tensor: into a list, NCCL would launch a copy for each rank. PyTorch 2.11 has only the longer name."""
+    """Gather into one tensor, since NCCL copies into a list rank by rank. PyTorch 2.11 has only the longer name."""
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, own)
 
 
@@ -245,7 +245,7 @@ class _FanOut(torch.autograd.Function):
 
 
 def pick_gpu(environment: Mapping[str, str], visible: int) -> tuple[int, str]:
-    """A rank's index among the GPUs that it sees, be they all of the node's or its own, and the backend."""
+    """Return a rank's index among the GPUs that it sees, be they all of the node's or its own, and the backend."""
     local_rank = int(environment["LOCAL_RANK"])
     local_ranks = int(environment.get("LOCAL_WORLD_SIZE", 1))
     on_node = int(environment.get("SLURM_GPUS_ON_NODE", visible))

@@ -51,7 +51,7 @@ class Recomputation:
             return network(*inputs)
 
     def _whole(self, network: nn.Module, rows: slice, *inputs: Tensor) -> Tensor:
-        """The network, on some of the pass's rows."""
+        """Run the network on some of the pass's rows."""
         if self.dropping is None or self.dropping.rows is None:
             return network(*inputs)
         with self.dropping.seeded(), KeyedDropout(self.dropping.rows[rows]):
@@ -75,7 +75,7 @@ class Recomputation:
 
 
 def stages(network: nn.Module) -> list[nn.Module]:
-    """The network's blocks: what its stacks hold, and other modules with at most a third of its layers."""
+    """Return the network's blocks: what its stacks hold, and other modules with at most a third of its layers."""
     most = len(_layers(network)) / 3
 
     def within(module: nn.Module) -> Iterator[nn.Module]:

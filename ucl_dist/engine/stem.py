@@ -19,7 +19,7 @@ from ucl_dist.models.resnet import ResNet
 
 
 def has_plain_stem(net: Any) -> bool:
-    """Whether this is our ResNet or torchvision's, with a stem that no plug-in has changed or frozen."""
+    """Return whether this is our ResNet or torchvision's, with a stem that no plug-in has changed or frozen."""
     return (
         type(net) in (ResNet, torchvision.models.ResNet)
         and (type(net.conv1), type(net.bn1), type(net.relu)) == (nn.Conv2d, nn.BatchNorm2d, nn.ReLU)
@@ -59,7 +59,7 @@ class Stem:
         return _InParts.apply(crops, self.kernel, norm.weight, norm.bias, means, invstds, self)
 
     def parts(self, rows: Tensor) -> list[tuple[int, Tensor]]:
-        """Each with its group."""
+        """Return each part with its group."""
         return self.groups.split(rows, self._part)
 
     def convolve(self, part: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class _InParts(torch.autograd.Function):
         parts = [(group, part, upstream) for (group, part), (_, upstream) in pairs]
 
         def operands(group: int, x: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-            """For BatchNorm's backward kernels, given its input and the gradient of the stem's output."""
+            """Feed BatchNorm's backward kernels, given its input and the gradient of the stem's output."""
             normalised = kernels.normalised(x, means[group], invstds[group], weight, bias).requires_grad_()
             with torch.enable_grad():
                 [dy] = torch.autograd.grad(stem.finish(normalised), normalised, upstream)

@@ -57,7 +57,7 @@ class Step:
         self.logged: dict[str, Tensor] = {}
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """Random numbers that depend on the seed, the step and `purpose` alone."""
+        """Return random numbers that depend on the seed, the step and `purpose` alone."""
         return generator(self.learner.config.seed, purpose, self._position)
 
     def log(self, name: str, value: Tensor | float) -> None:
@@ -70,11 +70,11 @@ class Step:
 
     @cached_property
     def recalled(self) -> Recalled:
-        """This step's draw from the memory, the same for every strategy that asks. An earlier one may set it."""
+        """Return this step's draw from the memory, the same for every strategy that asks. An earlier one may set it."""
         return self.memory.draw(self, "recalled")
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        """On the training device."""
+        """Put an array on the training device."""
         return upload(array, self._trainer.ranks.device)
 
     def frames(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +92,7 @@ class Step:
         return self._trainer.ranks.on_main(choose)
 
     def agreed(self, decision: Tensor) -> Tensor:
-        """The same for a decision that is already a tensor, without leaving the device."""
+        """Agree on a decision that is already a tensor, without leaving the device."""
         return self._trainer.ranks.from_main(decision)
 
     @torch.no_grad()
@@ -104,7 +104,7 @@ class Step:
         track: bool = False,
         largest_only: bool = False,
     ) -> dict[str, Tensor]:
-        """The features that `network` gives the step's crops, the named sets of them, or other crops.
+        """Return the features that `network` gives the step's crops, the named sets of them, or other crops.
 
         There are no gradients and no dropout. Only with `track` do its running statistics move, and never in a side
         gradient. With `largest_only`, smaller views are left out.
@@ -118,7 +118,9 @@ class Step:
 
     @torch.no_grad()
     def embed(self, ids: np.ndarray, projected: bool = False) -> Tensor:
-        """The backbone's features of unaugmented images, in evaluation mode, or the projector's: [images, width]."""
+        """Return the backbone's features of unaugmented images, in evaluation mode, or the projector's: [images,
+        width].
+        """
         features = self._trainer.encoding.embed(self.learner.backbone, ids)
         if not projected:
             return features
@@ -126,7 +128,7 @@ class Step:
             return self.learner.objective.projector(features[:, None])[:, 0]
 
     def gradient(self, crops: Crops, batch_statistics: bool = True) -> list[Tensor]:
-        """The gradient of the objective on other crops, for each of `learner.trainable()`."""
+        """Return the gradient of the objective on other crops, for each of `learner.trainable()`."""
         return self.gradients([crops], list, batch_statistics)[0]
 
     def gradients(
@@ -153,7 +155,7 @@ class Step:
         return kept
 
     def update(self, module: nn.Module, loss: Callable[[], Tensor]) -> None:
-        """In `after_step`: one optimiser step for a frozen `module` alone, on `loss()`."""
+        """In `after_step`, take one optimiser step for a frozen `module` alone, on `loss()`."""
         parameters = list(module.requires_grad_(True).parameters())
         with torch.enable_grad():
             for parameter, gradient in zip(parameters, self._trainer.gradient(loss(), parameters), strict=True):
@@ -175,7 +177,7 @@ class Step:
     def forward(
         self, track: bool = False, precise: bool = False, call: Callable[[Tensor], Tensor] | None = None
     ) -> None:
-        """The fused pass over all crops, then the projector."""
+        """Run the fused pass over all crops, then the projector."""
         ranks = self._trainer.ranks
         graphs = self._trainer.encoding.graphs
         batch = self.batch([*self.crops.values()], precise)

@@ -155,7 +155,9 @@ class Trainer:
                     hook.end_task(self.learner, step.task)
 
     def _is_usual(self, iteration: Iteration) -> bool:
-        """Whether the step has the shape of most. The first have too little to replay, and a last one may be short.
+        """Return whether the step has the shape of most.
+
+        The first have too little to replay, and a last one may be short.
 
         Only that shape repays compiling, capturing, and a search for cuDNN's fastest kernels.
         """
@@ -231,7 +233,7 @@ class Trainer:
         return Outcome(step.crop_count, step.lr, {name: value.detach() for name, value in values.items()}, overflowed)
 
     def _distributed(self) -> nn.Module:
-        """The learner under DDP, wrapped again when its trainable parameters change."""
+        """Return the learner under DDP, wrapped again when its trainable parameters change."""
         trainable = [id(parameter) for parameter in self.learner.trainable()]
         if self._model is None or trainable != self._prepared:
             if self._model is not None:
@@ -250,7 +252,7 @@ class Trainer:
         return {"gradient_cosine": self._last_gradient @ last} if comparable else {}  # type: ignore[operator]
 
     def gradient(self, loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Outside DDP, and reduced as DDP would."""
+        """Take a gradient outside DDP, reduced as DDP would."""
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
         if self.ranks.size == 1:
             return list(gradients)
@@ -265,7 +267,7 @@ class Trainer:
         return nullcontext() if batch_statistics else evaluating(network)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Everything that a later step depends on. None of it depends on the number of ranks."""
+        """Return everything that a later step depends on. None of it depends on the number of ranks."""
         extras = {} if self._last_gradient is None else {"last_gradient": self._last_gradient}
         if self._scaler:
             state = self._scaler.state_dict()

@@ -170,7 +170,7 @@ def _take_other_objectives_options(stack: Stack, registry: "Registry") -> dict[s
 
 
 def _take_options_of(strategies: Collection[str], stack: Stack) -> dict[str, str]:
-    """Of those that nothing but the user's options has switched on."""
+    """Take out the strategies that nothing but the user's options has switched on."""
     taken = {}
     for name in strategies:
         sources = {key: layer for key, layer in stack.sources.items() if f"{key}.".startswith(f"strategies.{name}.")}

@@ -146,7 +146,7 @@ class Registry:
         return backbone
 
     def with_layout(self, data: Data) -> Data:
-        """A copy that knows how to read itself."""
+        """Return a copy that knows how to read itself."""
         layout: Layout = self.find("DATASETS", data.dataset)
         for feature in data.special_features:
             if feature not in layout.offers:
@@ -202,7 +202,7 @@ class Registry:
         return protocols
 
     def in_use(self, config: Config) -> list[tuple[str, str]]:
-        """The table and the name of each part that acts on the weights."""
+        """Return the table and the name of each part that acts on the weights."""
         used = [("BACKBONES", _entry(config.model.backbone)), ("OBJECTIVES", config.objective.name)]
         used += [("STRATEGIES", name) for name in config.strategies]
         used += [("AUGMENTATIONS", name) for name in config.views.augmentation_names]
@@ -210,7 +210,7 @@ class Registry:
         return used if config.memory.policy == "none" else [*used, ("POLICIES", config.memory.policy)]
 
     def reads(self, config: Config) -> set[str]:
-        """The keys of `usage.READ_BY_PARTS`, and any others, that this run's parts read."""
+        """Return the keys of `usage.READ_BY_PARTS`, and any others, that this run's parts read."""
         parts = [self.find(*part) for part in (*self.in_use(config), ("DATASETS", config.data.dataset))]
         declared = [self.promise(part, "reads") for part in parts]
         declared += [("eval.crop", "eval.bank_per_class")] if config.update.enabled else []  # the map and the gate do

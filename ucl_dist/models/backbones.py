@@ -48,7 +48,7 @@ class Backbone:
 
 
 def architecture(spec: Model) -> str:
-    """The name within a family such as `timm/`."""
+    """Return the name within a family such as `timm/`."""
     return spec.backbone.partition("/")[2]
 
 
@@ -57,7 +57,7 @@ def call_source(function: str, name: str, arguments: dict[str, Any]) -> str:
 
 
 def structure(network: nn.Module) -> list[tuple[str, type]]:
-    """Changes when a method replaces the network, or any of its layers by another kind."""
+    """Return what changes when a method replaces the network, or any of its layers by another kind."""
     return [(name, type(module)) for name, module in network.named_modules()]
 
 
@@ -121,7 +121,7 @@ class Trial(NamedTuple):
 
 @torch.no_grad()
 def check_backbone(backbone: nn.Module, name: str, size: int) -> Trial:
-    """Refuses a backbone that is random in any way but dropout, or that mixes images in any way but BatchNorm."""
+    """Refuse a backbone that is random in any way but dropout, or that mixes images in any way but BatchNorm."""
     trial = copy.deepcopy(backbone).train()
     for module in trial.modules():
         if isinstance(module, _BatchNorm):

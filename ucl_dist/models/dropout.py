@@ -29,7 +29,7 @@ class Dropping:
 
     @contextmanager
     def seeded(self) -> Iterator[None]:
-        """Around a whole forward pass of the network. Later draws from the generator do not notice it."""
+        """Enclose a whole forward pass of the network. Later draws from the generator do not notice it."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.seed)
             yield

@@ -81,7 +81,7 @@ def _crops_to_whole_patches(spec: Model) -> bool:
 
 
 def build(spec: Model) -> nn.Module:
-    """Without its classifier. It has dropout and stochastic depth only if an argument asks for either."""
+    """Build it without its classifier. It has dropout and stochastic depth only if an argument asks for either."""
     import timm
 
     net = timm.create_model(architecture(spec), pretrained=spec.pretrained, **{"num_classes": 0, **spec.args})
@@ -97,7 +97,7 @@ def build(spec: Model) -> nn.Module:
 
 
 def adapted(state: State, net: nn.Module) -> State:
-    """As timm does for its own: the authors' names become timm's, and position embeddings take the size."""
+    """Adapt weights as timm does: the authors' names become timm's, and position embeddings take the size."""
     return sys.modules[type(net).__module__].checkpoint_filter_fn(state, net)
 
 

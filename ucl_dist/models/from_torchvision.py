@@ -47,7 +47,7 @@ def _framing(spec: Model) -> Tree:
 
 
 def _build(spec: Model) -> nn.Module:
-    """Without its classifier and auxiliary heads. It has dropout or stochastic depth only if an argument asks."""
+    """Build it without classifier or auxiliary heads, and with dropout only if an argument asks."""
     resized = spec.pretrained and "image_size" in spec.args  # the builder would put the published size back
     weights = _published(spec) if spec.pretrained and not resized else None
     net = torchvision.models.get_model(architecture(spec), weights=weights, **spec.args)
@@ -62,12 +62,12 @@ def _build(spec: Model) -> nn.Module:
 
 
 def _adapted(state: State, net: nn.Module) -> State:
-    """A ViT's position embeddings, at its size."""
+    """Return a ViT's position embeddings, at its size."""
     return interpolate_embeddings(net.image_size, net.patch_size, state)
 
 
 def _remove_heads(net: nn.Module, spec: Model) -> list[str]:
-    """Returns lines of source that do the same to `model`."""
+    """Return lines of source that do the same to `model`."""
     lines = []
     for name in AUXILIARY:
         if hasattr(net, name):

@@ -67,7 +67,7 @@ def _sum(weight: Tensor, a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    """Through A and then B, which spares the gradient of the whole matrix."""
+    """Go through A and then B, which spares the gradient of the whole matrix."""
     change = F.linear(F.linear(x, layer.lora_a), layer.lora_scale * layer.lora_b)
     return F.linear(x, layer._parameters["weight"], layer.bias) + change
 

@@ -31,7 +31,7 @@ class Column(nn.Module):
         self.laterals = nn.ModuleList(Lateral(earlier, width, spec.blocks) for width in widths)
 
     def forward(self, crops: Tensor, earlier: list[list[Tensor]]) -> list[Tensor]:
-        """The output of each stage, given those of each earlier column."""
+        """Return the output of each stage, given those of each earlier column."""
         maps = [self.net.first_stage(crops)]
         for i, layer in enumerate((self.net.layer2, self.net.layer3, self.net.layer4)):
             output = layer(maps[-1])
@@ -52,7 +52,7 @@ class Progressive(nn.Module):
         self.train(self.training)
 
     def for_task(self, task: int) -> "Progressive":
-        """The network that scores `task`: the newest, until that task has a column."""
+        """Return the network that scores `task`: the newest, until that task has a column."""
         return Progressive(list(self.columns)[: task + 1])
 
     def train(self, mode: bool = True) -> Self:

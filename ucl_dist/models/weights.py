@@ -167,7 +167,7 @@ def _misfits(network: nn.Module, state: State) -> list[str]:
 
 
 def load_whole(network: nn.Module, state: State, origin: str) -> set[str]:
-    """All of the network's weights, or none. Returns the names of the heads that `state` has besides."""
+    """Load all of the network's weights, or none. Return the names of the heads that `state` has besides."""
     misfits = _misfits(network, state)
     if misfits:
         found = f"It has keys such as {listing(state, 2)}. " if state else ""

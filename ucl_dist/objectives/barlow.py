@@ -22,7 +22,7 @@ class BarlowTwinsOptions(ObjectiveOptions):
 
 
 def barlow_twins(a: Tensor, b: Tensor, off_diagonal: float, correction: int = 1, epsilon: float = 0) -> Tensor:
-    """sum_i (1 - C_ii)^2 + off_diagonal * sum_{i != j} C_ij^2, C the cross-correlation of two [images, dim]."""
+    """Return sum_i (1 - C_ii)^2 + off_diagonal * sum_{i != j} C_ij^2, C the cross-correlation of [images, dim]."""
     # The floor keeps a collapsed dimension finite.
     a, b = ((z - z.mean(0)) / (z.var(0, correction=correction) + epsilon).clamp(min=1e-12).sqrt() for z in (a, b))
     correlation = a.T @ b / len(a)

@@ -35,7 +35,7 @@ class DINOOptions(ObjectiveOptions):
 
 
 def self_distillation(student: Tensor, teacher: Tensor) -> Tensor:
-    """Cross-entropy from each of the teacher's two views to every other view. Logits are [images, views, outputs]."""
+    """Take the cross-entropy from the teacher's two views to all others. Logits are [images, views, outputs]."""
     entropies = -torch.einsum("itk,isk->ts", teacher.softmax(-1), student.log_softmax(-1)) / len(student)
     return (entropies.sum() - entropies.diagonal().sum()) / (entropies.numel() - 2)
 

@@ -57,7 +57,7 @@ class Objective(Hooks):
 
     @classmethod
     def title(cls, config: Config, strategies: dict[str, Any]) -> str:
-        """The method's name in folders and tables, given the classes of its strategies."""
+        """Return the method's name in folders and tables, given the classes of its strategies."""
         return "+".join([config.objective.name, *strategies])
 
     @classmethod
@@ -77,13 +77,13 @@ class Objective(Hooks):
         return cls.encode is not Objective.encode
 
     def scored(self) -> nn.Module | None:
-        """A copy of the backbone, such as its moving average, to score and to save in its place."""
+        """Return a copy of the backbone, such as its moving average, to score and to save in its place."""
         return None
 
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
-        """Between the paired rows of two [images, views, dim], on average."""
+        """Return the distance between the paired rows of two [images, views, dim], on average."""
         return 2 - 2 * F.cosine_similarity(a, b, dim=-1).mean()
 
     def distill(self, predicted: Tensor, target: Tensor) -> Tensor:
-        """For distillation: how far predicted embeddings are from the old model's. Both are [images, views, dim]."""
+        """Return how far predicted embeddings are from the old model's. Both are [images, views, dim]."""
         return self.distance(predicted, target)

@@ -25,14 +25,14 @@ class SCALEOptions(ObjectiveOptions):
 
 
 def _others(similarity: Tensor) -> Tensor:
-    """Without the diagonal, for a softmax."""
+    """Leave out the diagonal, for a softmax."""
     own = torch.eye(similarity.shape[-1], dtype=torch.bool, device=similarity.device)
     return similarity.masked_fill(own, torch.finfo(similarity.dtype).min)
 
 
 @torch.no_grad()
 def pseudo_positives(features: Tensor, stream: int, threshold: float) -> Tensor:
-    """bool [images, images]: an image with itself, and pairs among the first `stream` that are unusually alike."""
+    """Mark each image with itself, and the pairs among the first `stream` that are unusually alike."""
     count = len(features)
     unit = F.normalize(features, dim=-1)
     affinity = _others(20 * torch.einsum("iad,jbd->abij", unit, unit))  # -(2 - 2 cos) / 0.1, up to a constant
@@ -44,7 +44,7 @@ def pseudo_positives(features: Tensor, stream: int, threshold: float) -> Tensor:
 
 
 def pseudo_contrast(z: Tensor, positives: Tensor, stream: int, temperature: float) -> Tensor:
-    """Supervised contrast for unit z [images, 2, dim]. Only the first `stream` images are anchors."""
+    """Return the supervised contrast of unit z [images, 2, dim]. Only the first `stream` images are anchors."""
     rows = z.flatten(0, 1)
     log_chance = _others(rows @ rows.T / temperature).log_softmax(1)
     wanted = positives.repeat_interleave(2, 0).repeat_interleave(2, 1).fill_diagonal_(False)
@@ -53,7 +53,7 @@ def pseudo_contrast(z: Tensor, positives: Tensor, stream: int, temperature: floa
 
 
 def forgetting(z: Tensor, past: Tensor) -> Tensor:
-    """Cross-entropy from the past model's similarities between images to the present's. Both are unit [images, dim]."""
+    """Take the cross-entropy from past similarities between images to present ones. Both are unit [images, dim]."""
     target = _others(past @ past.T / 0.01).softmax(1).detach()
     return -(target * _others(z @ z.T / 0.1).log_softmax(1)).sum(1).mean()
 

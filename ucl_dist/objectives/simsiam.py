@@ -21,7 +21,7 @@ class SimSiamOptions(ObjectiveOptions):
 
 
 def crossed_cosine(predictions: Tensor, targets: Tensor) -> Tensor:
-    """(cos(p1, sg z2) + cos(p2, sg z1)) / 2, averaged over images. Both are [images, 2, dim]."""
+    """Return (cos(p1, sg z2) + cos(p2, sg z1)) / 2, averaged over images. Both are [images, 2, dim]."""
     return F.cosine_similarity(predictions, targets.detach().flip(1), dim=-1).mean()
 
 

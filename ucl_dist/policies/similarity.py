@@ -72,7 +72,7 @@ def most_redundant(features: Tensor, count: int) -> list[int]:
 
 
 def _nearest(features: Tensor, count: int) -> Tensor:
-    """Each item's largest similarities to newer ones, and how many places newer those are: [2, items, count]."""
+    """Return each item's largest similarities to newer ones, and how many places newer those are: [2, items, count]."""
     # Fewer than `count` items go before the last choice, so a row's `count` nearest are all that it can need.
     size = len(features)
     nearest = []

@@ -28,7 +28,7 @@ class ATDOptions(Options):
 
 
 def discrimination(features: Tensor, tasks: Tensor, prototypes: Tensor, scale: float) -> Tensor:
-    """Equation 6: the cross-entropy of a cosine classifier, summed over two views of [images, views, width].
+    """Return equation 6: the cross-entropy of a cosine classifier, summed over two views of [images, views, width].
 
     With another number of views it is twice their mean, so that lambda keeps its meaning.
     """

@@ -99,7 +99,7 @@ class CLIMB(Strategy):
         self.centres.mul_(1 - weights.sum(1, keepdim=True)).addmm_(weights, replayed)
 
     def _offered(self, arrivals: np.ndarray, rng: np.random.Generator) -> Clusters:
-        """The stored clusters, after they have been offered the images in the memory's last slots."""
+        """Return the stored clusters, after they have been offered the images in the memory's last slots."""
         clusters = replace(self._limits, short=[], long=[], distances=[d for d in self.distances.tolist() if d != -1])
         slots = count()
         for place, (centre, (size, *rest)) in enumerate(

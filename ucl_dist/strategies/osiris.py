@@ -23,7 +23,7 @@ class OsirisOptions(Options):
 
 
 def info_nce(anchors: Tensor, positives: Tensor, negatives: Tensor, temperature: float, same_images: bool) -> Tensor:
-    """For unit [images, 2, dim]. Where the negatives are of the `same_images`, an anchor's own image is none."""
+    """Take unit [images, 2, dim]. Where the negatives are of the `same_images`, an anchor's own image is none."""
     against = torch.einsum("ivd,jwd->ivjw", anchors, negatives)
     if same_images:
         own = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)

@@ -22,7 +22,7 @@ class Colouring:
         self._scale, self._shift = upload(normalisation(views)[..., None, None], device, dtype)
 
     def before_blur(self, crops: Tensor, rows: slice) -> Tensor:
-        """Jitter and grayscale."""
+        """Apply jitter and grayscale."""
         bounds = (self._bounds - rows.start).clip(0, len(crops)).tolist()
         planes = crops.flatten(2)
         for place in range(4):
@@ -48,7 +48,7 @@ class Colouring:
 
 
 def chosen(mask: np.ndarray, device: torch.device) -> Tensor | slice | None:
-    """An index for the rows of `mask`, if it has any."""
+    """Return an index for the rows of `mask`, if it has any."""
     rows = np.flatnonzero(mask)
     if len(rows) == 0:
         return None
@@ -56,7 +56,7 @@ def chosen(mask: np.ndarray, device: torch.device) -> Tensor | slice | None:
 
 
 def normalisation(views: Views) -> np.ndarray:
-    """Each channel's scale, and its shift: [2, 3]."""
+    """Return each channel's scale, and its shift: [2, 3]."""
     return np.array([(1, 1, 1), np.negative(views.mean)]) / views.std
 
 

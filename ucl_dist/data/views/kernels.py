@@ -55,7 +55,7 @@ def fill(result: Tensor, images: Images, recipes: Recipes, views: Views) -> None
 
 
 def _table(images: Images, recipes: Recipes, views: Views) -> np.ndarray:
-    """[crops, COLUMNS] in fp64, which holds its whole numbers exactly."""
+    """Return [crops, COLUMNS] in fp64, which holds its whole numbers exactly."""
     offset, _, width = images.layout.T
     top, left = recipes.box[:, :2].T
     columns = [
@@ -186,7 +186,7 @@ def _blur_down(
 
 @triton.jit
 def _tile(table, count, width, SIZE: tl.constexpr, CROPS: tl.constexpr, PIXELS: tl.constexpr):
-    """This program's crops and their rows of the table, its pixels' y and x, and which of those exist."""
+    """Return this program's crops and their rows of the table, its pixels' y and x, and which of those exist."""
     tiles = tl.cdiv(SIZE * width, PIXELS)
     crop = (tl.program_id(0) // tiles * CROPS + tl.arange(0, CROPS)[:, None]).to(tl.int64)
     pixel = tl.program_id(0) % tiles * PIXELS + tl.arange(0, PIXELS)[None, :]
@@ -198,7 +198,7 @@ def _tile(table, count, width, SIZE: tl.constexpr, CROPS: tl.constexpr, PIXELS: 
 def _resized(
     start, step, channel_step, place, length, inside, work: tl.constexpr, BICUBIC: tl.constexpr, SIZE: tl.constexpr
 ):
-    """Pixel `place` of a line of `length` pixels, once Pillow's filter has made that SIZE long.
+    """Return pixel `place` of a line of `length` pixels, once Pillow's filter has made that SIZE long.
 
     Positions are whole numbers, in units of 1 / (2 SIZE) of a source pixel, so they lose nothing to rounding.
     """
@@ -229,7 +229,7 @@ def _resized(
 
 @triton.jit
 def _blurred(start, step, place, sigma, radius, inside, SIZE: tl.constexpr):
-    """Pixel `place` of a line under a Gaussian, with reflected edges."""
+    """Return pixel `place` of a line under a Gaussian, with reflected edges."""
     work = start.dtype.element_ty
     sigma = tl.where(sigma > 0, sigma, 1).to(work)
     total = tl.zeros(sigma.shape, work)

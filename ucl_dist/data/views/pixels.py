@@ -16,7 +16,7 @@ RESIDENT_BYTES = 2**30  # a dataset up to this size stays on the device once it 
 
 
 def resident_bytes(manifest: Manifest) -> int:
-    """What a dataset takes on the device."""
+    """Return what a dataset takes on the device."""
     size = 3 * sum(entry.pixels for entry in manifest.entries)
     return size if size <= RESIDENT_BYTES else 0
 
@@ -66,12 +66,15 @@ class Pixels:
         self._cache.prefetch(self._absent(ids))
 
     def hold(self, ids: np.ndarray) -> None:
-        """The same for images of which some will be asked for, unless they would crowd others out."""
+        """Prefetch images of which some will be asked for, unless they would crowd others out."""
         if len(ids) <= self._cache.capacity // 2:
             self.prefetch(ids)
 
     def get(self, ids: np.ndarray) -> Images:
-        """The images of `ids`, in that order, to be used before the next call. An id that repeats is read once."""
+        """Return the images of `ids`, in that order, to be used before the next call.
+
+        An id that repeats is read once.
+        """
         if self._resident is None:
             unique, rows = np.unique(ids, return_inverse=True)
             return self._streamed(unique)[rows]

@@ -26,12 +26,13 @@ class Recipes:
 
     @property
     def hue_place(self) -> np.ndarray:
-        """How many of the jitter's operations come before the hue's; 4 without jitter."""
+        """Return how many of the jitter's operations come before the hue's; 4 without jitter."""
         return np.where(self.jitter, (self.order == HUE).argmax(1), 4)
 
     @property
     def blends(self) -> np.ndarray:
-        """The jitter's other three operations in their order, as weights of the pixel, its gray and the mean gray.
+        """Return the jitter's other three operations in their order, as weights of the pixel, its gray and the mean
+        gray.
 
         Brightness, saturation and contrast are all such sums. [crops, 3 operations, 3 weights].
         """
@@ -68,7 +69,7 @@ def _between(draws: np.ndarray, low: float | np.ndarray, high: float | np.ndarra
 
 
 def _random_boxes(draws: np.ndarray, sides: np.ndarray, views: Views) -> np.ndarray:
-    """The first of ten tries that fits, else the largest central box with an allowed ratio."""
+    """Return the first of ten tries that fits, else the largest central box with an allowed ratio."""
     height, width = sides.T
     area = (height * width)[:, None] * _between(draws[:, :10], *views.area)
     ratio = np.exp(_between(draws[:, 10:20], *np.log(views.ratio)))
@@ -89,7 +90,7 @@ def _random_boxes(draws: np.ndarray, sides: np.ndarray, views: Views) -> np.ndar
 
 
 def central_recipes(images: Images, share: float) -> Recipes:
-    """For evaluation: the central square of `share` of the shorter side, and nothing else."""
+    """Take the central square of `share` of the shorter side, and nothing else."""
     sides = images.layout[:, 1:]
     side = np.rint(share * sides.min(1, keepdims=True)).clip(min=1).astype(np.int64)
     box = np.column_stack([np.rint((sides - side) / 2).astype(np.int64), side, side])

@@ -72,7 +72,7 @@ def fill_by_kernels(result: Tensor, images: Images, recipes: Recipes, views: Vie
 
 
 def chunk_length(device_type: str, pixels: int, most: int) -> int:
-    """How many crops to work on together, if each takes `pixels` before or after it is resized."""
+    """Return how many crops to work on together, if each takes `pixels` before or after it is resized."""
     return max(1, min(CHUNK_PIXELS[device_type] // pixels, most))
 
 

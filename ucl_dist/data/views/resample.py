@@ -38,7 +38,7 @@ class Resizer:
         self._channels = torch.arange(3, device=device)[:, None, None]
 
     def __getitem__(self, rows: slice) -> Tensor:
-        """[crops, 3, x, y] in [0, 1]."""
+        """Return [crops, 3, x, y] in [0, 1]."""
         height, width = self._boxes[rows, 2:].max(0).tolist()
         corner, step, last, down, across = self._places[:, rows]
         # Windows have the size of the largest box. What lies outside a smaller one gets no weight.
@@ -58,7 +58,7 @@ class Resizer:
 
 
 def gaussian_blur(crops: Tensor, sigma: Tensor, radius: int) -> Tensor:
-    """[crops, 3, x, y], with reflected edges."""
+    """Blur [crops, 3, x, y], with reflected edges."""
     size = crops.shape[-1]
     radius = min(radius, size - 1)
     offsets = torch.arange(-radius, radius + 1, device=crops.device)
@@ -72,7 +72,7 @@ def gaussian_blur(crops: Tensor, sigma: Tensor, radius: int) -> Tensor:
 
 
 def _sum_lines(planes: Tensor, taps: Taps) -> Tensor:
-    """[n, lines, length] to [n, output lines, length]."""
+    """Resample [n, lines, length] to [n, output lines, length]."""
     count, lines, length = planes.shape
     first = torch.arange(count, device=planes.device)[:, None, None] * lines
     rows = (taps[0] + first).flatten(0, 1)
@@ -82,7 +82,7 @@ def _sum_lines(planes: Tensor, taps: Taps) -> Tensor:
 
 
 def _transposed(planes: Tensor) -> Tensor:
-    """[n, lines, length] to [n, length, lines]. A shuffle of channels is the one batched transpose that uses SIMD."""
+    """Swap the last two of three axes. A shuffle of channels is the one batched transpose that uses SIMD."""
     count, lines, length = planes.shape
     channels = planes.view(count, 1, 1, -1).permute(0, 3, 1, 2)
     return F.channel_shuffle(channels, lines).view(count, length, lines)
@@ -93,7 +93,7 @@ def _tap_count(length: int, size: int, bicubic: bool) -> int:
 
 
 def _resize_taps(lengths: np.ndarray, flip: np.ndarray, size: int, bicubic: bool, device: torch.device) -> Taps:
-    """Pillow's filters, which widen as they shrink an image."""
+    """Follow Pillow's filters, which widen as they shrink an image."""
     length, flipped = upload(np.stack([lengths, flip]), device)[..., None, None]
     support = 2 if bicubic else 1
     count = _tap_count(lengths.max(), size, bicubic)

@@ -107,7 +107,7 @@ class Captured:
     # Proving it
 
     def effects(self, function: Function, inputs: Sequence[Tensor]) -> Effects:
-        """Of an eager call, which leaves the state and the inputs as they were."""
+        """Return the results of an eager call, which leaves the state and the inputs as they were."""
         self._load(inputs)
         with self._undoing() as changes, self._leaves() as leaves:
             output = function(*self._inputs)
@@ -117,7 +117,7 @@ class Captured:
         return Effects(output.detach().clone(), [one for one in gradients if one is not None], changes)
 
     def replayed_effects(self, inputs: Sequence[Tensor]) -> Effects:
-        """The same of a replay. It goes on past an error, since the other ranks wait for its collectives."""
+        """Return the same results from a replay. It goes on past an error, since the other ranks wait for its collectives."""
         errors = list[Exception]()
         self._load(inputs)
         with self._undoing() as changes:
@@ -166,7 +166,7 @@ class Captured:
         return self._copied_gradients()
 
     def recomputed_backward(self, inputs: Sequence[Tensor], upstream: Tensor) -> Gradients:
-        """Eagerly, for a method that takes a second backward pass through a network, or differentiates one."""
+        """Run eagerly, for a method that takes a second backward pass through a network, or differentiates one."""
         if not (self._snapshot and self._snapshot.holds()):
             raise UserError("A method changed a network before a backward pass through it. Set train.graphs=false.")
         differentiable = torch.is_grad_enabled()
@@ -204,7 +204,7 @@ class _Replayed(torch.autograd.Function):
 
 
 def _gradients(output: Tensor, tensors: Sequence[Tensor], upstream: Tensor, differentiable: bool = False) -> Gradients:
-    """None for a tensor that has no gradient. As in a step's own backward pass, autocast is off."""
+    """Give None for a tensor that has no gradient. As in a step's own backward pass, autocast is off."""
     wanted = [tensor for tensor in tensors if tensor.requires_grad]
     with torch.autocast("cuda", enabled=False):
         found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=differentiable, allow_unused=True))
@@ -216,7 +216,7 @@ def _view(tensor: Tensor) -> Tensor:
 
 
 def _pattern(like: Tensor) -> Tensor:
-    """An upstream gradient that differs from place to place, and takes no random number."""
+    """Return an upstream gradient that differs from place to place, and takes no random number."""
     values = torch.arange(like.numel(), device=like.device).double().square().sin() / len(like)
     return torch.empty_like(like).copy_(values.view(like.shape))
 

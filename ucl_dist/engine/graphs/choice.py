@@ -21,7 +21,7 @@ def graphs_for(learner: Learner, stream: Stream, crop_bytes: int, ranks: Ranks, 
 
 
 def repay(learner: Learner, stream: Stream, crop_bytes: int, ranks: int, memory: int) -> bool:
-    """Whether a run on GPUs uses graphs. A graph keeps its activations' memory, beside what eager steps need."""
+    """Return whether a run on GPUs uses graphs. A graph keeps its activations' memory, beside what eager steps need."""
     config = learner.config
     if config.train.graphs != "auto":
         return config.train.graphs == "true"

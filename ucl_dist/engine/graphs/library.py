@@ -62,7 +62,7 @@ class Graphs:
 
     @contextmanager
     def serving(self, wanted: bool) -> Iterator[None]:
-        """Around one step. Methods call their heads themselves, so those are told to come here."""
+        """Serve one step. Methods call their heads themselves, so those are told to come here."""
         if not (wanted and self._memory):
             yield
             return
@@ -202,7 +202,7 @@ class Graphs:
 
 
 def _is_transformed() -> bool:
-    """Whether the caller has changed what a pass does, as by `vmap`, `checkpoint` or inference mode."""
+    """Return whether the caller has changed what a pass does, as by `vmap`, `checkpoint` or inference mode."""
     saves_otherwise = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     return saves_otherwise or torch._C._are_functorch_transforms_active() or torch.is_inference_mode_enabled()
 

@@ -39,7 +39,7 @@ class Snapshot:
         return [*map(Tensor.data_ptr, self._tensors), *map(_requires_grad, self._tensors)]
 
     def holds(self) -> bool:
-        """Whether nothing has changed. This runs before every replay, so its loops are the interpreter's own."""
+        """Return whether nothing has changed. This runs before every replay, so its loops are the interpreter's own."""
         # The tensors come first, since dicts that hold different ones would compare their values.
         has_same_tensors = all(map(is_, map(dict.get, self._owners, self._names), self._tensors))
         try:
@@ -48,13 +48,13 @@ class Snapshot:
             return False
 
     def is_hooked(self) -> bool:
-        """Whether a method has added code to some layer's pass. A replay would leave that out."""
+        """Return whether a method has added code to some layer's pass. A replay would leave that out."""
         hooks = [hook for layer in self._layers for name in HOOKS for hook in vars(layer)[name].values()]
         is_foreign = any(getattr(hook, "__module__", None) != cpu.__name__ for hook in hooks)
         return is_foreign or any("forward" in vars(layer) for layer in self._layers)
 
     def has_unknown_layers(self) -> bool:
-        """Whether some layer is a plug-in's. Its pass may depend on something that no snapshot sees."""
+        """Return whether some layer is a plug-in's. Its pass may depend on something that no snapshot sees."""
         return any(type(layer).__module__.partition(".")[0] not in LIBRARIES for layer in self._layers)
 
     @contextmanager

@@ -21,7 +21,7 @@ class ImageCost:
 
 
 def images_encoded(dry_run: DryRun, steps: int) -> int:
-    """By all evaluations: one at the start, one after each task, and those that `eval.every_steps` adds."""
+    """Count those of all evaluations: at the start, after each task, and at `eval.every_steps`."""
     samples = dry_run.samples
     stream = dry_run.stream
     every = dry_run.config.eval.every_steps
@@ -44,7 +44,7 @@ def _images_of_updates(dry_run: DryRun) -> int:
 
 
 def image_cost(encoder: nn.Module, size: int, batch: int, precision: str) -> ImageCost:
-    """From a forward pass on shapes alone."""
+    """Take the cost from a forward pass on shapes alone."""
     meter = Meter()
     mixed = torch.autocast("cpu", torch.bfloat16, enabled=precision in ("bf16", "fp16"), cache_enabled=False)
     dtype = torch.float64 if precision == "fp64" else torch.float32

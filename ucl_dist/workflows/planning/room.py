@@ -22,7 +22,7 @@ def host_need(weight_bytes: int, manifest: Manifest | None) -> int:
 
 
 def runs_that_fit(peak: int, gpu_bytes: int) -> int:
-    """So that none recomputes for the others' sake."""
+    """Count the runs that fit, so that none recomputes for the others' sake."""
     return max(1, int(gpu_bytes // (PEAKS * peak + CONTEXT_BYTES)))
 
 

@@ -57,23 +57,23 @@ def workload(identity: Identity, precision: str) -> str:
 
 
 def device_seconds(cost: StepCost | ImageCost, precision: str) -> float:
-    """An H100's time for that work. The network between GPUs is left out."""
+    """Return an H100's time for that work. The network between GPUs is left out."""
     return SLOWER.get(precision, 1) * cost.flops / FLOPS + cost.traffic / BYTES_A_SECOND
 
 
 def host_seconds(cost: StepCost, graphs: bool) -> float:
-    """The host's time for one step, which overlaps the device's."""
+    """Return the host's time for one step, which overlaps the device's."""
     return cost.operators * OPERATOR_SECONDS * (SHARE_WITH_GRAPHS if graphs else 1)
 
 
 def host_seconds_to_evaluate(cost: ImageCost, stays_on_gpu: bool, cores: float) -> float:
-    """The host's time for one image. Other threads decode, while the main one launches."""
+    """Return the host's time for one image. Other threads decode, while the main one launches."""
     launching = cost.operators * OPERATOR_SECONDS
     return launching if stays_on_gpu else max(launching + IMAGE_SECONDS, DECODE_SECONDS / cores)
 
 
 def known(sweep: Sequence[Planned], benchmark: Path | None = None) -> list[Speed]:
-    """From a benchmark, then from finished runs here and beside the sweep's own. Later ones are to be preferred."""
+    """List speeds from a benchmark, and then from finished runs nearby. Later ones are to be preferred."""
     speeds = _of_benchmark(benchmark or BENCHMARK) if benchmark or BENCHMARK.is_file() else []
     configs = [planned.config for planned in sweep]
     homes = {config.run_dir.parent if config.run_dir else config.runs_dir for config in configs}
