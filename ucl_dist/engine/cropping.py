@@ -79,7 +79,7 @@ class Cropper:
         return random_views(self._pixels.get(ids), draws, views, size, dtype, self._at_once)
 
     def _distinct(self, layers: list[_Layer], iteration: int) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        """Return the ids and the draws of the distinct crops, as they first appear, and each layer's rows among them."""
+        """Return the ids and the draws of the distinct crops, in order, and each layer's rows among them."""
         ids = np.concatenate([layer.crops.shown(layer.rows) for layer in layers])
         draws = np.concatenate([self._draws(layer, iteration) for layer in layers])
         if len(layers) == 1:

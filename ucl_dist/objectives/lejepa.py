@@ -23,7 +23,7 @@ class LeJEPAOptions(ObjectiveOptions):
 
 
 def epps_pulley(x: Tensor) -> Tensor:
-    """Return n * the integral of |mean_i exp(i t x_i) - g(t)|^2 g(t) dt, with g(t) = exp(-t^2 / 2), for x of [n, ...]."""
+    """Return n * the integral of |mean_i exp(i t x_i) - g(t)|^2 g(t) dt, g(t) = exp(-t^2 / 2), for x of [n, ...]."""
     t = torch.linspace(0, REACH, KNOTS, dtype=x.dtype, device=x.device)
     gaussian = (-t.square() / 2).exp()
     angles = x[..., None] * t

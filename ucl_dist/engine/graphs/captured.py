@@ -117,7 +117,7 @@ class Captured:
         return Effects(output.detach().clone(), [one for one in gradients if one is not None], changes)
 
     def replayed_effects(self, inputs: Sequence[Tensor]) -> Effects:
-        """Return the same results from a replay. It goes on past an error, since the other ranks wait for its collectives."""
+        """Do the same by a replay. It goes on past an error, since other ranks wait for its collectives."""
         errors = list[Exception]()
         self._load(inputs)
         with self._undoing() as changes:
