@@ -299,6 +299,46 @@ def test_convert_takes_bounded_memory_and_only_the_runs_own_embeddings(months, t
     assert not Path("never.npz").exists()
 
 
+def test_an_index_of_an_undone_month_converts_after_any_number_of_undos(months, tiny_root):
+    with always("map"):
+        run = months("whiten")
+        ucl_dist.embed(run.path, tiny_root / "test", "index.npz")
+        for after in (1, 0):
+            ucl_dist.continue_run(run.path, f"views.area=[0.{after + 2},1]", after=after)
+    fresh = np.load(ucl_dist.embed(run.path, tiny_root / "test", "fresh.npz"))["features"]
+    assert np.abs(np.load("index.npz")["features"] - fresh).max() > 0.01 * np.abs(fresh).max()
+    converted = np.load(convert(run.path, Path("index.npz"), Path("index.npz")))["features"]
+    np.testing.assert_allclose(converted, fresh, atol=1e-3 * np.abs(fresh).max())
+
+
+def test_another_recipe_keeps_no_photos_of_the_last_and_can_be_undone(months):
+    with always("map"):
+        run = months(*ADAPT, names=MONTHS[:1])
+        months.arrive(MONTHS[1:2], "photos-run")
+        ucl_dist.continue_run(run.path, "whiten")
+        assert not run.memory_pixels.exists()
+        keys = ["data.tasks=null", "stream.batch=5", "views.count=2", "optimizer.lr=0.002"]
+        ucl_dist.continue_run(run.path, *ADAPT, *keys, after=0)
+        assert (
+            final_state(run)["memory/ids"].tolist()
+            == final_state(months(*ADAPT, names=MONTHS[:2], name="whole"))["memory/ids"].tolist()
+        )
+
+
+def test_an_update_never_takes_a_student_for_the_teacher_that_was_shipped(months):
+    run = months("dino", "views.groups.local.size=8", names=MONTHS[:1])
+    months.arrive(MONTHS[1:2], "photos-run")
+    with pytest.raises(UserError, match="student in place of its teacher"):
+        ucl_dist.continue_run(run.path, "whiten")
+
+
+def test_labels_can_come_to_a_run_whose_strategies_have_not_started(months, tiny_root):
+    run = months("folder_split", *ADAPT, "merge", names=MONTHS[:2], labelled=None)
+    months.arrive(MONTHS[2:], "photos-run")
+    ucl_dist.continue_run(run.path, f"data.labelled={tiny_root}")
+    assert run.metrics()[0]["task"] == 2
+
+
 def test_a_run_without_updates_has_no_maps(tiny):
     tiny.train("stream.repeats=1")
     with pytest.raises(UserError, match="has no map between"):

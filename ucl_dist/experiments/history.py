@@ -89,7 +89,7 @@ class Fork:
         return sum(sizes[first : self.tasks]) % then["stream.batch"] != 0
 
     def state(self) -> tuple[dict[str, "Tensor"], dict[str, Any], Identity]:
-        """Return the trainer's tensors there, the loop's position, and the keys with which the last task trained."""
+        """Return the trainer's tensors there, the loop's position, and the keys that they belong to."""
         saved = self.run.checkpoints
         record = self.run.record()
         stored = saved.after(self.tasks) if self.tasks in saved.task_ends else saved.newest()
@@ -103,7 +103,8 @@ class Fork:
                 f"{self.run.path} has not kept its state after task {self.tasks - 1}. It has these tasks': {kept}.\n"
                 "A run keeps as many as fit in history.keep_gib."
             )
-        return stored[0], position, keys_at(record["identity"], self.tasks - 1)
+        keys = stored[1].get("keys")  # at a branch's own fork, the state is already that of the branch's methods
+        return stored[0], position, Identity(keys) if keys else keys_at(record["identity"], self.tasks - 1)
 
     def inherit(self, record: Record) -> Record:
         """Give a new branch's record what decides the images and the batches of the run that it branches from."""
@@ -219,15 +220,16 @@ class Stage(Run):
             return
         home = self.home.path
         results = self.path / "results.json"
-        files = [path for path in self.path.rglob("*") if path.is_file() and not path.is_symlink()]
-        files = [path for path in files if path not in (results, self.path / CLEARED)]
         with writing(home):
             # What scored the other stream no longer describes the run.
             for file in (*home.glob("scores/*.json"), *home.glob("evaluations/*.json")):
                 _move(file, file.parent / f"of-{len(self.home.results()['tasks'])}-tasks" / file.name)
             if not (self.path / CLEARED).exists():
                 self._remove_what_is_undone()
-            for file in sorted(files, key=lambda path: path.parent == self.path):
+            files = [path for path in self.path.rglob("*") if path.is_file() and not path.is_symlink()]
+            for file in sorted(
+                set(files) - {results, self.path / CLEARED}, key=lambda path: (path.parent == self.path, path)
+            ):
                 _move(file, home / file.relative_to(self.path))
             self.home.page.unlink(missing_ok=True)
             _move(results, home / results.name)
@@ -237,6 +239,10 @@ class Stage(Run):
         if self.exists and self.record()["origin"]:
             tasks = self._tasks_taken_over()
             self.home.checkpoints.forget(after=tasks)
+            if tasks in self.home.checkpoints.task_ends:  # the stage's copy has lost what its methods had no use for
+                for file in self.checkpoints.folder.glob(f"*-tasks{tasks}.safetensors"):
+                    file.unlink()
+            self.home.memory_pixels.unlink(missing_ok=True)  # the stage brings its own, if it has a memory
             for file in self.home.path.glob("encoders/task-*"):
                 if int(file.stem.removeprefix("task-")) >= tasks:
                     file.unlink()

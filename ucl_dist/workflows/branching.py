@@ -1,11 +1,14 @@
 """Giving a trainer the state that another run had at a task's end, whose methods may have been others."""
 
 import logging
+from pathlib import Path
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from ucl_dist.engine import checkpoints
 from ucl_dist.engine.hooks import Hooks
 from ucl_dist.engine.learner import load_weights, place, seed_torch
 from ucl_dist.engine.trainer import Trainer
@@ -21,12 +24,12 @@ MAP = f"{whitening.NAME}."
 State = dict[str, Tensor]
 
 
-def take_over(trainer: Trainer, state: State, then: Identity, now: Identity, started: int) -> list[str]:
+def take_over(trainer: Trainer, state: State, then: Identity, now: Identity, started: int, steps: int) -> list[str]:
     """Load all of `state` that the trainer has a use for, and return the strategies that start afresh.
 
     The trainer has started the same `started` tasks. A method that starts afresh is built on the backbone as it is now.
     """
-    if not differences(then, now, shared_keys_only=True):
+    if steps and not differences(then, now, shared_keys_only=True):  # without steps, no task had started
         trainer.load_state_dict(state)
         return []
     learner = trainer.learner
@@ -61,6 +64,17 @@ def take_over(trainer: Trainer, state: State, then: Identity, now: Identity, sta
     if new:
         log.info("These start afresh here, with nothing of the earlier tasks but the backbone: %s.", listing(new))
     return fresh
+
+
+def check_encoder(trainer: Trainer, file: Path) -> None:
+    """An update is judged against the last saved encoder, and maps from its space, so the trainer must have it."""
+    saved = checkpoints.read(file)[0]
+    for name, own in trainer.learner.encoder.state_dict().items():
+        if name in saved and not name.startswith(MAP) and not torch.allclose(own.cpu().double(), saved[name].double()):
+            raise UserError(
+                "With these methods, another network would be the encoder than the one that was saved, such as a "
+                f"student in place of its teacher.\nStart a new run from the saved one: model.weights={file}"
+            )
 
 
 def _under(prefix: str, state: State) -> State:

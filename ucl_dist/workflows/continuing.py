@@ -19,6 +19,8 @@ from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError, listing
 from ucl_dist.runtime.signals import Signals
 from ucl_dist.workflows.assembly import Assembly
+from ucl_dist.workflows.encoder import load_from_run
+from ucl_dist.workflows.index_maps import keep_ways_back
 from ucl_dist.workflows.trackers import check_trackers
 from ucl_dist.workflows.training import Work, is_done, show
 
@@ -121,6 +123,12 @@ def _go_on(run: Run, asked: Continuation, ranks: Ranks, signals: Signals | None,
         assembly.pauses = [*(task for task in assembly.pauses if task < fork.tasks), *[fork.tasks] * bool(new)]
         stage = Stage.of(run, fork.tasks)
         ranks.on_main(lambda: stage.open(assembly.identity, assembly.pauses, assembly.is_as_if_unbroken))
+        if undone and ranks.on_main(run.results)["verdicts"]:
+            ranks.on_main(
+                lambda: keep_ways_back(
+                    run, stage, fork.tasks, lambda name: load_from_run(run, name, config.plugins).checksum
+                )
+            )
         if not Work.of(assembly, stage).train(signals, own_process):
             return Outcome(outcomes.STOPPED, "It has reached train.stop_after.")
         ranks.on_main(stage.commit)

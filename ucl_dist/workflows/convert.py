@@ -15,7 +15,7 @@ from ucl_dist.experiments.runs import START, Run
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import check_format, clearing_partials, replacing
 from ucl_dist.workflows.encoder import load_from_run
-from ucl_dist.workflows.index_maps import Route, route
+from ucl_dist.workflows.index_maps import UNDONE, Route, route, undone_file
 from ucl_dist.workflows.npz_writer import FORMAT, write_array, write_notes
 
 log = logging.getLogger(__name__)
@@ -77,9 +77,11 @@ def _origin(run: Run, archive: zipfile.ZipFile, source: Path, plugins: Sequence[
     for name in sorted(names, key=lambda name: name != named):
         if load_from_run(run, name, plugins).checksum == checksum:
             return name
+    if str(checksum).isalnum() and undone_file(run, str(checksum)).exists():
+        return f"{UNDONE}{checksum}"
     raise UserError(
-        f"No encoder of {run.path} made {source}. It is of another run, of a task that was undone, or of other "
-        "preprocessing.\nEmbed the images again."
+        f"No encoder of {run.path} made {source}. It is of another run, or of other preprocessing.\n"
+        "Embed the images again."
     )
 
 

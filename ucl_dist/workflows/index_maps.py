@@ -1,5 +1,7 @@
 """Affine maps between the spaces of a run's encoders, which keep an index of stored embeddings usable."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,6 +15,7 @@ from ucl_dist.experiments.runs import START, Run, encoder_of
 from ucl_dist.models.whitening import Whitening
 from ucl_dist.runtime.errors import UserError
 
+UNDONE = "undone-"  # followed by its checksum, the name of an encoder whose task has been undone
 RIDGE = 10  # images' worth of belief, for each dimension, that training changed nothing
 
 
@@ -71,8 +74,16 @@ def _file(run: Run, task: int) -> Path:
 
 
 def write(run: Run, task: int, maps: Maps) -> None:
+    _write(_file(run, task), maps, {})
+
+
+def _write(file: Path, maps: Maps, header: dict[str, str]) -> None:
     tensors = {f"{way}.{name}": tensor.float() for way, one in maps.items() for name, tensor in vars(one).items()}
-    checkpoints.write_encoder(_file(run, task), tensors, {})
+    checkpoints.write_encoder(file, tensors, header)
+
+
+def _affine(tensors: dict[str, Tensor], way: str) -> Affine | None:
+    return Affine(tensors[f"{way}.matrix"].double(), tensors[f"{way}.offset"].double()) if tensors else None
 
 
 @dataclass(frozen=True)
@@ -84,20 +95,44 @@ class Route:
     def __call__(self, features: np.ndarray) -> np.ndarray:
         return self.affine(torch.tensor(features)).numpy().astype(features.dtype) if self.affine else features
 
+    def then(self, other: "Route") -> "Route":
+        return Route(self.affine.then(other.affine) if self.affine and other.affine else self.affine or other.affine)
+
 
 def route(run: Run, source: str, target: str) -> Route:
     """Chain the maps of all the tasks that lie between two of the run's encoders, which are given by name."""
-    first, last = (-1 if name == START else int(name.rpartition("-")[2]) for name in (source, target))
+    if source.startswith(UNDONE):
+        tensors, header = checkpoints.read(undone_file(run, source.removeprefix(UNDONE)))
+        return Route(_affine(tensors, "backward")).then(route(run, header["leads_to"], target))
+    first, last = map(_number, (source, target))
     way, tasks = ("forward", range(first + 1, last + 1)) if first < last else ("backward", range(first, last, -1))
-    chained = None
+    chained = Route(None)
     for task in tasks:
         if not _file(run, task).exists():
             raise UserError(
                 f"{run.path} has no map between the spaces of {source} and {target}. Only `adapt`, `whiten` and other "
                 f"runs with update.enabled=true store them.\nEmbed the images with --task {target}."
             )
-        tensors, _ = checkpoints.read(_file(run, task))
-        if tensors:
-            step = Affine(tensors[f"{way}.matrix"].double(), tensors[f"{way}.offset"].double())
-            chained = chained.then(step) if chained else step
-    return Route(chained)
+        chained = chained.then(Route(_affine(checkpoints.read(_file(run, task))[0], way)))
+    return chained
+
+
+def _number(name: str) -> int:
+    return -1 if name == START else int(name.rpartition("-")[2])
+
+
+def undone_file(run: Run, checksum: str) -> Path:
+    return run.path / "encoders" / f"{UNDONE}{checksum}.index"
+
+
+def keep_ways_back(run: Run, stage: Run, tasks: int, checksum_of: Callable[[str], str]) -> None:
+    """Before an undo, give the stage a map from each space that will go into that of the last of the kept `tasks`."""
+    kept = encoder_of(tasks - 1)
+    sources = {checksum_of(name): name for name in map(encoder_of, range(tasks, len(run.results()["tasks"])))}
+    for file in run.path.glob(f"encoders/{UNDONE}*.index"):
+        if _number(checkpoints.header_of(file)["leads_to"]) >= tasks:
+            sources.setdefault(file.stem.removeprefix(UNDONE), file.stem)
+    for checksum, name in sources.items():
+        with suppress(UserError):  # a task that was no update has no maps
+            back = route(run, name, kept).affine
+            _write(undone_file(stage, checksum), {"backward": back} if back else {}, {"leads_to": kept})

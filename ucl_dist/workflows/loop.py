@@ -18,7 +18,7 @@ from ucl_dist.evaluation.records import Evaluation, Keys
 from ucl_dist.evaluation.scorer import Subject
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.history import Fork
-from ucl_dist.experiments.identity import FINGERPRINT, differences, identity_hash
+from ucl_dist.experiments.identity import FINGERPRINT, LINEAGE, differences, identity_hash
 from ucl_dist.experiments.record import FORMAT
 from ucl_dist.experiments.runs import START, Run, encoder_of
 from ucl_dist.models.description import white_of
@@ -28,7 +28,7 @@ from ucl_dist.runtime.signals import InterruptedRunError, Signals
 from ucl_dist.runtime.storage import Pace, write_json, writing
 from ucl_dist.workflows.assembly import Assembly
 from ucl_dist.workflows.baseline import baseline
-from ucl_dist.workflows.branching import take_over
+from ucl_dist.workflows.branching import check_encoder, take_over
 from ucl_dist.workflows.journal import Journal
 from ucl_dist.workflows.scoring import Scoring
 from ucl_dist.workflows.update import Update, Verdict
@@ -106,6 +106,7 @@ class Loop:
         self.scoring = Scoring(trainer.encoding, assembly.prepared, self.samples, run.store, self._poll)
         self.position = Position(assembly.scoring, self.samples.scored)
         self._assembly = assembly
+        self._keys = assembly.identity.without("data ", LINEAGE)
         self._on_score = on_score
         self._pace = Pace()
         self._signals = signals or Signals()
@@ -136,7 +137,9 @@ class Loop:
         tensors, stored, then = self.ranks.on_main(fork.state)
         self.position = position = Position(**{**stored, "iterations": self.stream.ends[fork.tasks - 1]})
         started = self._start_tasks_again()
-        fresh = take_over(self.trainer, tensors, then, self._assembly.identity, started)
+        fresh = take_over(self.trainer, tensors, then, self._keys, started, position.steps)
+        if self._update.is_active:
+            self.ranks.on_main(partial(check_encoder, self.trainer, fork.run.encoder(encoder_of(fork.tasks - 1))))
         self.trainer.idle = [name for name in self.config.strategies if name in (*position.idle, *fresh)]
         self._drop_what_is_gone()
 
@@ -315,7 +318,7 @@ class Loop:
 
         def save() -> None:
             self._journal.sync()
-            state = {"steps": position.steps, "position": vars(position)}
+            state = {"steps": position.steps, "position": vars(position), "keys": self._keys}
             self.run.checkpoints.save(self.trainer.state_dict(), state, self._tasks_done, self._assembly.first_serial)
             self.run.checkpoints.prune(self.config.history.keep_gib)
 

@@ -202,6 +202,8 @@ class Work:
             write_memory_pixels(
                 self.run.memory_pixels, zip(distinct, Reader(self.assembly.prepared).images(distinct), strict=True)
             )
+        else:  # a branch has its parent's
+            self.run.memory_pixels.unlink(missing_ok=True)
 
     def _keep_pixels_if_missing(self) -> None:
         """Write the memory's pixels for a run from before they were kept."""
