@@ -25,6 +25,9 @@ KEYS = [
 KEYS += ["optimizer.name=adamw", "optimizer.lr=0.005"]
 # So few steps need faster averages than the papers'.
 RECIPES = {
+    # Its loss alone, from random weights: tests/workflows/test_updates.py has the map and the verdict.
+    "adapt": "adapt update.enabled=false model.whitening=false model.trained_blocks=null model.frozen_statistics=false "
+    "optimizer.relative_lr=null",
     "byol": "byol objective.momentum=0.8",
     "moco": "moco objective.momentum=0.8 objective.queue=16",
     "emp_ssl": "emp_ssl objective.weight=10",

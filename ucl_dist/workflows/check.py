@@ -158,7 +158,11 @@ def _idleness(plain: Run, name: str, variant: Callable[[str, Tree], Config]) -> 
     ways: list[Tree] = [{}, {"memory.policy": "none"}]  # the memory may be only this strategy's
     for keys in ways:
         with suppress(UserError):
-            other = _last_state(_train(variant(f"without {name}", {f"strategies.{name}": None, **keys})))
+            without = _train(variant(f"without {name}", {f"strategies.{name}": None, **keys}))
+            if plain.results()["verdicts"]:  # an update may have put the backbone back, so its steps must tell
+                norms = [[line.get("gradient_norm") for line in run.metrics()] for run in (plain, without)]
+                return "without it, every step has the same gradient" if norms[0] == norms[1] else None
+            other = _last_state(without)
             backbone = {key: x for key, x in _last_state(plain).items() if key.startswith("learner/backbone.")}
             is_same = all(key in other and _is_close(x, other[key], 0) for key, x in backbone.items())
             return "without it, the backbone ends bit for bit the same" if is_same else None

@@ -13,6 +13,7 @@ from ucl_dist.data.sources.finding import from_lists, holder_of
 from ucl_dist.data.sources.inventory import AT_ONCE, Inventory, is_there
 from ucl_dist.data.sources.rows import Row
 from ucl_dist.data.sources.tables import LISTED_IN, Table, listed_files, path_column, sample_of
+from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def every_image(source: Path, data: Data) -> Iterator[str]:
         account.holders[holder_of(row)] += 1
         yield row.item
     account.pass_over("columns", sorted(columns - {LISTED_IN}))
-    log.info("%s", "\n".join(account.lines()))
+    log.info("%s", printable("\n".join(account.lines())))
 
 
 def _rows(inventory: Inventory) -> Iterator[Row]:

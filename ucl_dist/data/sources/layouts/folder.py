@@ -11,6 +11,7 @@ from ucl_dist.data.sources.arrivals import new_tasks
 from ucl_dist.data.sources.catalog import Catalog, Layout, check_classes, class_list, parts_by_group
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.inventory import is_there
+from ucl_dist.runtime.console import printable
 from ucl_dist.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ def read_folder(data: Data) -> Catalog:
     accounts: list[Account] = []
     catalog = _read(data, accounts)
     for account in accounts:
-        log.info("%s", "\n".join(account.lines(data._accounts_in_full)))
+        log.info("%s", printable("\n".join(account.lines(data._accounts_in_full))))
     return catalog
 
 
