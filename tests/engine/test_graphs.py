@@ -50,7 +50,7 @@ def without(tiny, words):
 def test_a_gpu_with_graphs_gives_the_run_of_a_cpu(tiny, method):
     words = [*WORDS, *method, *PRECISE]
     run, said, replays = with_graphs(tiny, words)
-    assert (said, replays > 0) == ("", True)
+    assert (said, replays > 0) == ("", not run.identity()["model.whitening"])  # a hook applies the map
     assert_same_run(run, tiny.train(*words, "train.device=cpu"), exact=False)
 
 

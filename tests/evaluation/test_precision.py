@@ -29,7 +29,7 @@ def products():
 
 
 def embedded(run, source, *keys):
-    return dict(np.load(ucl_dist.embed(run.path, source, "out.npz", *keys)))
+    return dict(np.load(ucl_dist.embed(run.path, source, "out.npz", *keys, task="last")))
 
 
 def distance(one, other):
