@@ -77,7 +77,7 @@ def test_a_step_that_leaves_a_rank_without_rows_is_eager_on_all(tiny, pool):
 
 
 def on_gpus(size):
-    return SimpleNamespace(device=torch.device("cuda"), size=size, rank=0, highest=lambda values: values)
+    return SimpleNamespace(device=torch.device("cuda"), size=size, rank=0, all_max=lambda values: values)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_backward_pass_that_does_not_compile_falls_back_too():
 
 def test_one_node_that_cannot_compile_makes_all_ranks_eager(messages):
     ranks = on_gpus(2)
-    ranks.highest = lambda _: [1]
+    ranks.all_max = lambda _: [1]
     with patch.object(compiling, "_obstacle", return_value=None):
         assert not compiling.compiles("auto", ranks, 1e20)
     assert "another rank's node" in messages.text

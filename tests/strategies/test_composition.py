@@ -126,7 +126,8 @@ def test_methods_never_see_ranks():
     for path in (
         path for folder in ("objectives", "strategies", "policies") for path in PACKAGE.glob(f"{folder}/*.py")
     ):
-        assert not re.search(r"torch\.distributed|accelerat|world_size|\branks?\b", path.read_text()), path
+        rank = r"\branks\b" if path.stem == "lora" else r"\branks?\b"  # an adapter has a matrix's rank
+        assert not re.search(rf"torch\.distributed|accelerat|world_size|{rank}", path.read_text()), path
 
 
 def test_no_file_outside_a_method_names_it():
