@@ -12,9 +12,8 @@ from pathlib import Path
 from ucl_dist.config import Config
 from ucl_dist.config.presets import PRESETS, preset_layers
 from ucl_dist.data.shards.manifest import shard_folder
-from ucl_dist.experiments.history import resolve_on
 from ucl_dist.experiments.identity import benchmark_name, experiment, scoring_keys
-from ucl_dist.experiments.loading import Resolved, accept, resolve
+from ucl_dist.experiments.loading import Resolved, accept, resolve, resolve_from
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest
@@ -96,7 +95,7 @@ def _resolvers(branches: Branches, plugins: Sequence[Path]) -> list[tuple[list[s
         run.record()  # which says so if this is no run at all
         own = {"history.run": str(run.path), "history.task": run.encoder_name(branches.task or "")}
         label = [f"from {run.path.name}"] if len(branches.runs) > 1 else []
-        found.append((label, partial(resolve_on, run, own=own, plugins=plugins)))
+        found.append((label, partial(resolve_from, run, own=own, plugins=plugins)))
     return found or [([], partial(resolve, plugins=plugins))]
 
 

@@ -5,14 +5,12 @@ has finished, so that a failure leaves the run as it was.
 """
 
 import shutil
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ucl_dist.config import Config
 from ucl_dist.config.data import Data
-from ucl_dist.config.text import Tree
 from ucl_dist.data.shards.manifest import Manifest
 from ucl_dist.data.shards.seen import SEEN
 from ucl_dist.experiments import migrations
@@ -26,8 +24,7 @@ from ucl_dist.experiments.identity import (
     in_words,
     tasks_in_words,
 )
-from ucl_dist.experiments.lineage import PIXELS, fixed_changes, keys_at, with_lineage
-from ucl_dist.experiments.loading import Resolved, resolve_from
+from ucl_dist.experiments.lineage import fixed_changes, keys_at, with_lineage
 from ucl_dist.experiments.record import Origin, Record, with_marks
 from ucl_dist.experiments.runs import STAGE, START, Run, encoder_of
 from ucl_dist.runtime.errors import UserError, listing
@@ -125,23 +122,6 @@ class Fork:
         for name in (START, *map(encoder_of, range(self.tasks))):
             for file in self.run.path.glob(f"encoders/{name}.*"):
                 _copy(file, target.encoder(name).with_suffix(file.suffix))
-
-
-def resolve_on(
-    run: Run,
-    names: Sequence[str],
-    overrides: Sequence[str],
-    own: Tree,
-    plugins: Sequence[Path] = (),
-    left_off: Collection[str] = (),
-) -> Resolved:
-    """Resolve the config with which a run goes on. No preset changes how its encoders take their pixels."""
-    resolved = resolve_from(run, names, overrides, own, plugins, left_off)
-    views = resolved.config.views
-    typed = {key for key, layer in resolved.sources.items() if layer.is_users}
-    kept = {name: run.identity()[f"views.{name}"] for name in PIXELS if f"views.{name}" not in typed}
-    views = type(views).model_validate({**views.model_dump(), **kept})
-    return replace(resolved, config=resolved.config.model_copy(update={"views": views}))
 
 
 def data_after_fork(config: Config) -> Data:

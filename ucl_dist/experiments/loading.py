@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from ucl_dist.config.usage import unused_keys
 from ucl_dist.config.validation import validated
 from ucl_dist.experiments.identity import CODE, differences, experiment, in_words
 from ucl_dist.experiments.initial_weights import with_starting_weights
+from ucl_dist.experiments.lineage import PIXELS
 from ucl_dist.experiments.plugin_presets import presets_of
 from ucl_dist.experiments.runs import Run
 from ucl_dist.runtime.errors import UserError, listing, unknown
@@ -72,7 +73,10 @@ def resolve_from(
     plugins: Sequence[Path] = (),
     left_off: Collection[str] = (),
 ) -> Resolved:
-    """Lay presets and overrides over what a run recorded, and the command's `own` keys. No stored plug-in is run."""
+    """Lay presets and overrides over what a run recorded, and the command's `own` keys.
+
+    No stored plug-in is run, and no preset changes how the run's encoders take their pixels.
+    """
     benchmarks = [name for name in names if kind(name) == "benchmarks"]
     if benchmarks:
         raise UserError(f"{run.path} has its benchmark already. Leave out {listing(benchmarks)}.")
@@ -82,7 +86,13 @@ def resolve_from(
     named = [Layer(str(run.path / "config.yaml"), "record", tree), *unfolded(names, _read_record)]
     if run.record()["plugins"] and not _plugins_among(named, overrides):
         raise run.needs_plugin("This run has plug-ins.")
-    return _resolve(named, overrides, left_off)
+    resolved = _resolve(named, overrides, left_off)
+    identity = run.identity()
+    typed = {key for key, layer in resolved.sources.items() if layer.is_users}
+    kept = {name: identity[f"views.{name}"] for name in PIXELS if f"views.{name}" not in typed}
+    views = resolved.config.views
+    views = type(views).model_validate({**views.model_dump(), **kept})
+    return replace(resolved, config=resolved.config.model_copy(update={"views": views}))
 
 
 def _resolve(named: Sequence[str | Layer], overrides: Sequence[str], left_off: Collection[str]) -> Resolved:

@@ -10,9 +10,9 @@ from ucl_dist.config import Config
 from ucl_dist.data.shards.learned import settle
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.experiments import outcomes
-from ucl_dist.experiments.history import Fork, Stage, resolve_on
+from ucl_dist.experiments.history import Fork, Stage
 from ucl_dist.experiments.identity import CODE, differences, experiment, in_words, tasks_in_words
-from ucl_dist.experiments.loading import Resolved, accept
+from ucl_dist.experiments.loading import Resolved, accept, resolve_from
 from ucl_dist.experiments.outcomes import Outcome
 from ucl_dist.experiments.registry import TABLES, Registry
 from ucl_dist.experiments.runs import Run
@@ -54,7 +54,7 @@ class Continuation:
             "data.loader": record["starts"][-1]["loader"],  # the other one might give other pixels
             "train.precision": record["identity"].precision,
         }
-        return resolve_on(run, self.presets, self.overrides, own, self.plugins)
+        return resolve_from(run, self.presets, self.overrides, own, self.plugins)
 
     def config(self, run: Run) -> Config:
         """Refuse a run that cannot go on, as far as that shows without its data."""

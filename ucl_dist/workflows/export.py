@@ -14,6 +14,7 @@ import numpy as np
 from ucl_dist.data.sources import decode
 from ucl_dist.data.sources.layouts import read_catalog
 from ucl_dist.engine import checkpoints
+from ucl_dist.engine.learner import place
 from ucl_dist.experiments.encoder_files import SCRIPT, TRAINED_ON, WEIGHTS
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run, target_of
@@ -159,7 +160,8 @@ def _script(description: Description, checksum: str, registry: Registry) -> str 
 
 def _embeddings(encoder: Encoder, data: Opened) -> dict[str, Any]:
     """Embed the bank, as `train`, and the test images, with their labels and, for image files, their paths."""
-    backbone = data.placed(copy.deepcopy(encoder.backbone))
+    backbone = copy.deepcopy(encoder.backbone)
+    place(backbone, data.encoding.ranks.device, data.encoding.ranks.dtype)
     white = white_of(data.prepared.manifest) or encoder.description.preprocessing.white
     checksum = encoder.reading_with(white=white).checksum
     samples = data.samples

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from ucl_dist.config import Config
 from ucl_dist.config.schema import DEFAULTS
@@ -21,7 +20,6 @@ from ucl_dist.data.shards.prepared import Prepared
 from ucl_dist.data.sources.layouts import layout_of
 from ucl_dist.data.views.pixels import Pixels
 from ucl_dist.engine.encoding import Encoding
-from ucl_dist.engine.learner import place
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.encoder_files import exported_hashes, run_of
@@ -61,8 +59,9 @@ def stored_config(
     loader = record["starts"][-1]["loader"]
     if on:
         own.update((key, value) for key, value in DEFAULTS.items() if key.startswith("data."))
-        own.update(keys_to_score_on(on, plugins))
-        own.update(reading if "data.root" in keys_to_score_on(on, plugins) else {})  # as the run's own images were read
+        other = keys_to_score_on(on, plugins)
+        own.update(other)
+        own.update(reading if "data.root" in other else {})  # as the run's own images were read
         own.update({key: identity[key] for key in ("data.size", "data.max_side")})
         own["data.least_white"] = manifest.white if manifest and manifest.is_deep else 0
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
@@ -111,10 +110,6 @@ class Opened:
     prepared: Prepared
     samples: Samples
     encoding: Encoding
-
-    def placed(self, backbone: nn.Module) -> nn.Module:
-        place(backbone, self.encoding.ranks.device, self.encoding.ranks.dtype)
-        return backbone.eval()
 
 
 @contextmanager
