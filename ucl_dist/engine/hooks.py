@@ -82,6 +82,10 @@ class Hooks(nn.Module, Traits):
     def end_task(self, learner: Learner, task: int) -> None:
         """This is called offline only, before the task is evaluated."""
 
+    def scored(self) -> nn.Module | None:
+        """Return a copy of the backbone, such as its moving average, to score and to save in its place."""
+        return None
+
     # The rest is for the engine.
 
     def _note_numbers(self) -> None:

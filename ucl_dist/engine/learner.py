@@ -109,7 +109,8 @@ class Learner(nn.Module):
 
     @property
     def _scored(self) -> nn.Module:
-        return self.objective.scored() or self.backbone
+        """A strategy's choice comes before the objective's."""
+        return next((one for hooks in self.hooks[::-1] if (one := hooks.scored()) is not None), self.backbone)
 
     @property
     def encoder(self) -> nn.Module:

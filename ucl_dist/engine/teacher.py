@@ -17,7 +17,8 @@ class Teacher:
     """Copies the `networks`, of which the first is the backbone. `holder` keeps each under its name, and so saves it.
 
     A teacher that `follows` is copied again whenever a method changes the backbone's layers. With `statistics`, its
-    running statistics are its `own`, which its passes move, or the `learner`'s, or those that it was `copied` with.
+    running statistics are its `own`, which its passes move, or the `learner`'s, or `averaged` like its weights, or
+    those that it was `copied` with.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class Teacher:
         holder: nn.Module,
         /,
         follows: bool = False,
-        statistics: Literal["own", "learner", "copied"] = "learner",
+        statistics: Literal["own", "learner", "averaged", "copied"] = "learner",
         **networks: nn.Module,
     ) -> None:
         self._holder = holder
@@ -62,9 +63,10 @@ class Teacher:
         students = list(self._students.values())
         slow, fast = ([weight for one in some for weight in one.parameters()] for some in (self.networks, students))
         torch._foreach_lerp_(list[Tensor](slow), list[Tensor](fast), rate)
-        if self._statistics == "learner":
+        if self._statistics in ("learner", "averaged"):
             for own, learned in zip(self.backbone.buffers(), students[0].buffers(), strict=True):
-                own.copy_(learned)
+                is_averaged = self._statistics == "averaged" and own.is_floating_point()
+                own.copy_(own.lerp(learned, rate) if is_averaged else learned)
 
     def catch_up(self) -> None:
         """Take the learner's weights and statistics as they are now."""

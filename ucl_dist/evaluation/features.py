@@ -1,5 +1,6 @@
 """An encoder's features of the labelled images, which all protocols share."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ucl_dist.data.samples import Samples
+from ucl_dist.data.samples import Samples, by_class
+from ucl_dist.engine.crops import Crops
+from ucl_dist.engine.embedder import evaluating, tensor_cores
 from ucl_dist.engine.encoding import Encoding
+from ucl_dist.evaluation import logistic
 from ucl_dist.evaluation.knn import Bank
 from ucl_dist.evaluation.records import Row
-from ucl_dist.runtime.errors import RunError
+from ucl_dist.runtime.console import progress
+from ucl_dist.runtime.errors import RunError, UserError
+
+VIEWS_AT_ONCE = 256  # over all ranks. It decides the draws, so it follows neither eval.batch nor their number
 
 
 def has_task_networks(backbone: nn.Module) -> bool:
@@ -79,6 +86,40 @@ class Features:
         shares = [self.samples.bank[rank :: ranks.size] for rank in range(ranks.size)]
         gathered = ranks.gather(self.share.features, [len(share) for share in shares])
         return gathered[torch.tensor(np.argsort(np.concatenate(shares)), device=gathered.device)]
+
+    @torch.no_grad()
+    def over_views(self, ids: np.ndarray, count: int) -> Tensor:
+        """Return each image's mean feature over that many views like the first of training, in its precision."""
+        encoding = self.encoding
+        config = encoding.config
+        views = config.views.spans(config.data.size)[0].views.model_copy(update={"count": count})
+        size = math.ceil(VIEWS_AT_ONCE / count)
+        means = []
+        with evaluating(self.network), tensor_cores(), progress("Encoding views", len(ids)) as advance:
+            for start in range(0, len(ids), size):
+                self.poll()
+                some = ids[start : start + size]
+                batch = encoding.batch([Crops(some, views, "scoring")], int(some[0]))
+                encoding.pixels.prefetch(ids[start + size : start + 2 * size])
+                means += [features.mean(1) for features in encoding.features(batch, self.network)]
+                advance(len(some))
+        return check_finite(encoding, torch.cat(means))
+
+    def shuffled_classes(self, purpose: str, seed: int = 0) -> list[np.ndarray]:
+        """Return the bank's ids, class by class, each class in a random order."""
+        samples = self.samples
+        return by_class(samples.bank, samples.labels, samples.tasks, samples.classes, seed, purpose)
+
+    def held_out(self, share: float) -> np.ndarray:
+        """Say for each image of the bank whether it is in this share of its class. All runs hold out the same."""
+        chosen = [ids[: round(share * len(ids))] for ids in self.shuffled_classes("held out")]
+        if not any(map(len, chosen)):
+            raise UserError(f"This protocol holds out {share:.0%} of each class in the bank, and all are too small.")
+        return np.isin(self.samples.bank, np.concatenate(chosen))
+
+    def probe(self, queries: Tensor, bank: Bank, c: float = 1.0, standardise: bool = True) -> np.ndarray:
+        """Return the labels that logistic regression gives the queries. `bank` is `share`, or a part of it."""
+        return logistic.predict(queries, bank, self.samples.labels, self.encoding.ranks, self.poll, c, standardise)
 
     def release(self, load: Callable[[], nn.Module]) -> None:
         """Free all but the test images' features. If the network is needed again, `load` gives it."""

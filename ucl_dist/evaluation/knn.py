@@ -26,6 +26,11 @@ class Bank:
         start, stop = np.searchsorted(self.ids, [first, last + 1])
         return Bank(self.features[start:stop], self.ids[start:stop])
 
+    def among(self, ids: np.ndarray) -> "Bank":
+        """Return the part of the share that has one of these ids."""
+        is_chosen = np.isin(self.ids, ids)
+        return Bank(self.features[torch.tensor(is_chosen, device=self.features.device)], self.ids[is_chosen])
+
 
 def predict(
     queries: Tensor,

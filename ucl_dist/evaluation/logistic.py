@@ -1,6 +1,6 @@
-"""Logistic regression on standardised features, over a bank that is split across ranks.
+"""Logistic regression on standardised or raw features, over a bank that is split across ranks.
 
-It minimises sum_i cross_entropy(W x_i + b, y_i) + |W|^2 / 2, as scikit-learn does with C = 1. That has one minimum, so
+It minimises C sum_i cross_entropy(W x_i + b, y_i) + |W|^2 / 2, as scikit-learn does. That has one minimum, so
 the answer depends neither on the solver's way there nor on the ranks. Only a small bank is copied.
 """
 
@@ -25,10 +25,16 @@ ITERATIONS = 3000
 
 
 def predict(
-    queries: Tensor, bank: Bank, labels: np.ndarray, ranks: Ranks, poll: Callable[[], None] = lambda: None
+    queries: Tensor,
+    bank: Bank,
+    labels: np.ndarray,
+    ranks: Ranks,
+    poll: Callable[[], None] = lambda: None,
+    c: float = 1.0,
+    standardise: bool = True,
 ) -> np.ndarray:
     """Return a label of the bank's for each query. All ranks pass the same queries. `labels` is by id."""
-    problem = _Problem(bank, labels, ranks, poll)
+    problem = _Problem(bank, labels, ranks, poll, c, standardise)
     weights = _solve(problem, ranks).to(queries.dtype)
     chosen = [(problem.standardised(rows) @ weights[:-1] + weights[-1]).argmax(1) for rows in queries.split(ROWS)]
     return problem.classes[ranks.from_main(torch.cat(chosen)).cpu().numpy()]
@@ -37,7 +43,9 @@ def predict(
 class _Problem:
     """The loss over all ranks' shares. Weights are [width + 1, classes] in fp64, with the bias last."""
 
-    def __init__(self, bank: Bank, labels: np.ndarray, ranks: Ranks, poll: Callable[[], None]) -> None:
+    def __init__(
+        self, bank: Bank, labels: np.ndarray, ranks: Ranks, poll: Callable[[], None], c: float, standardise: bool
+    ) -> None:
         self._features = bank.features
         self._ranks = ranks
         self._poll = poll
@@ -47,13 +55,17 @@ class _Problem:
         self.count = int(counts.sum())
         self._targets = torch.tensor(np.searchsorted(self.classes, labels[bank.ids]), device=ranks.device)
         # scikit-learn gives two classes one vector of weights, which is the difference of these two.
-        self.penalty = (2 if len(self.classes) == 2 else 1) / self.count
+        self.penalty = (2 if len(self.classes) == 2 else 1) / (c * self.count)
 
         mean = self._mean(rows.double().sum(0) for rows in self._features.split(ROWS))
         deviation = self._mean((rows - mean).square().sum(0) for rows in self._features.split(ROWS)).sqrt()
         is_constant = deviation <= 10 * torch.finfo(self._features.dtype).eps * mean.abs()
         self._centre = mean.to(self._features.dtype)
         self._scale = torch.where(is_constant, 0, 1 / deviation).to(self._features.dtype)
+        if not standardise:  # the same problem as on raw features, in units that suit the solver
+            spread = deviation.square().mean().sqrt().clamp(min=torch.finfo(self._features.dtype).eps)
+            self._scale.fill_(1 / spread)
+            self.penalty /= float(spread) ** 2
         self._kept: list[Tensor] = []
         if self._features.nbytes <= KEPT_BYTES:
             self._kept = list(self._chunks())
@@ -119,5 +131,8 @@ def _solve(problem: _Problem, ranks: Ranks) -> Tensor:
 def _whitening(correlation: Tensor, problem: _Problem) -> Tensor:
     """Return a basis for the weights in which the loss is nearly round, so that the solver needs far fewer steps."""
     curvature = 0.01 / len(problem.classes)  # of the cross-entropy in one logit, roughly
-    variances, directions = torch.linalg.eigh(F.pad(correlation.cpu(), (0, 1, 0, 1)).fill_diagonal_(1))
+    with_bias = F.pad(correlation.cpu(), (0, 1, 0, 1))
+    diagonal = with_bias.diagonal()
+    diagonal[diagonal == 0] = 1  # the bias, and any constant feature
+    variances, directions = torch.linalg.eigh(with_bias)
     return (directions * (curvature * variances.clamp(min=0) + problem.penalty).rsqrt()).to(correlation.device)

@@ -76,10 +76,6 @@ class Objective(Hooks):
     def has_own_pass(cls) -> bool:
         return cls.encode is not Objective.encode
 
-    def scored(self) -> nn.Module | None:
-        """Return a copy of the backbone, such as its moving average, to score and to save in its place."""
-        return None
-
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
         """Return the distance between the paired rows of two [images, views, dim], on average."""
         return 2 - 2 * F.cosine_similarity(a, b, dim=-1).mean()

@@ -30,7 +30,7 @@ from ucl_dist.runtime.errors import UserError, listing, unknown
 
 log = logging.getLogger(__name__)
 
-MAY_CHANGE = ("data.", "eval.", "train.device")
+MAY_CHANGE = ("data.", "eval.", "train.device", "train.precision")
 
 
 def stored_config(

@@ -3,14 +3,10 @@
 import math
 
 import numpy as np
-import torch
 
 from ucl_dist.config import Options
 from ucl_dist.config.section import Share
-from ucl_dist.data.samples import by_class
-from ucl_dist.evaluation import logistic
 from ucl_dist.evaluation.features import Features
-from ucl_dist.evaluation.knn import Bank
 from ucl_dist.evaluation.protocols.protocol import Protocol
 
 
@@ -25,14 +21,9 @@ class FewLabels(Protocol):
     Options = FewLabelsOptions
 
     def score(self, features: Features) -> np.ndarray:
-        samples = features.samples
-        classes = by_class(samples.bank, samples.labels, samples.tasks, samples.classes, 0, "few labels")
+        classes = features.shuffled_classes("few labels")
         chosen = np.concatenate([ids[: math.ceil(round(self.options.share * len(ids), 6))] for ids in classes])
-        share = features.share
-        is_chosen = np.isin(share.ids, chosen)
-        bank = Bank(share.features[torch.tensor(is_chosen, device=share.features.device)], share.ids[is_chosen])
-        predicted = logistic.predict(features.test, bank, samples.labels, features.encoding.ranks, features.poll)
-        return predicted == features.test_labels
+        return features.probe(features.test, features.share.among(chosen)) == features.test_labels
 
 
 PROTOCOLS = {"few_labels": FewLabels}

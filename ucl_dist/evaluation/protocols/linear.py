@@ -3,7 +3,6 @@
 import numpy as np
 from torch import Tensor
 
-from ucl_dist.evaluation import logistic
 from ucl_dist.evaluation.features import Features
 from ucl_dist.evaluation.knn import Bank
 from ucl_dist.evaluation.protocols.protocol import Entries, Protocol, classify
@@ -14,7 +13,7 @@ class Linear(Protocol):
 
     def entries(self, name: str, features: Features) -> Entries:
         def probe(queries: Tensor, bank: Bank, voters: int) -> np.ndarray:
-            return logistic.predict(queries, bank, features.samples.labels, features.encoding.ranks, features.poll)
+            return features.probe(queries, bank)
 
         return classify(features, probe, features.test, features.share, (name, f"{name}_seen", f"{name}_seen_matrix"))
 
