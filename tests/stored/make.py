@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tests.images import write_classes
+from tests.images import write_classes, write_image
 from ucl_dist.cli import main
 from ucl_dist.workflows.loop import Loop
 
@@ -52,7 +52,10 @@ NETWORKS = {
     "padded": f"-c folder_split -c dino {VIT} views.groups.local.size=8 {NARROW}",
     "mish": f"-c folder_split model.activation=mish model.norm=group {NARROW}",
 }
-FINISHED = ("pnn", "data.per_class", "dino", "mish")
+# From format 5 on, they have a run whose encoder ends with a map, and a panorama in each split.
+MAPPED = f"-c folder_split -c byol model.whitening=true {NARROW}"
+PANORAMAS = ("images/train/a/0.png", "images/test/a/0.png")
+FINISHED = ("pnn", "data.per_class", "dino", "mish", "whitening")
 
 
 def arguments(command):
@@ -81,11 +84,13 @@ def anonymous(member):
 
 def write_runs(words):
     write_classes(Path("images"))
+    for seed, path in enumerate(PANORAMAS):
+        write_image(Path(path), seed, 12, 1024)
     Path("smallest.yaml").write_text(SMALLEST)
     Path("smallest-vit.yaml").write_text(SMALLEST.replace("model: {stem: cifar, width: 1}", "").replace(" 8,", " 10,"))
     Path("mine.py").write_text(PLUGIN)
     expected = {}
-    for command in [*COMMANDS, *NETWORKS.values()]:
+    for command in [*COMMANDS, *NETWORKS.values(), MAPPED]:
         if words and not any(word in command for word in words):
             continue
         earlier = set(Path("runs").glob("*"))
