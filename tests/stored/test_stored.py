@@ -1,8 +1,10 @@
 """What users stored with a released version still opens, whole."""
 
 import json
+import runpy
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +12,19 @@ import pytest
 
 import ucl_dist
 from tests.images import write_image
-from tests.stored.make import COMMANDS, NETWORKS, arguments
+from tests.stored.make import COMMANDS, MAPPED, NETWORKS, PANORAMAS, arguments
 from tests.tiny import losses, rescore
 from ucl_dist.cli import main
 from ucl_dist.config.data import Data
 from ucl_dist.config.schema import Model
 from ucl_dist.data.shards.build import prepare
+from ucl_dist.data.shards.manifest import MANIFEST, origin_of
 from ucl_dist.engine.checkpoints import Checkpoints
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run, find_runs
 from ucl_dist.reporting.comparison import compare
+from ucl_dist.runtime.errors import UserError
 
 # Each archive, and the hash that names its run's default folder.
 RELEASED = {"format-1": "9c48b2f3bb"}
@@ -187,11 +191,74 @@ def test_format_3_opens_and_resumes_to_the_same_losses(without_reports):
     unpack("format-3")
     assert main(["status", "."]) == main(["report", "finished", "--format", "csv"]) == 0
     for command, then in json.loads(Path("expected.json").read_text()).items():
-        assert main(arguments(command)) == 0
-        run = Run(Path("runs", then["run"]))
-        assert len(run.record()["starts"]) == 2
-        np.testing.assert_allclose(losses(run), then["losses"], rtol=1e-9)
-        assert matrices(run.results()["knn"]) == matrices(then["knn"])
+        assert_resumes(command, then)
+
+
+def assert_resumes(command, then, *keys):
+    assert main([*arguments(command), *keys]) == 0
+    run = Run(Path("runs", then["run"]))
+    assert len(run.record()["starts"]) == 2
+    np.testing.assert_allclose(losses(run), then["losses"], rtol=1e-9)
+    assert matrices(run.results()["knn"]) == matrices(then["knn"])
+    return run
+
+
+@pytest.mark.parametrize("archive", ["format-4", "format-5"])
+def test_runs_and_exports_give_the_features_and_the_checksum_that_they_had(archive, without_reports):
+    pytest.importorskip("timm")
+    unpack(archive)
+    assert main(["status", "."]) == main(["report", "finished", "--format", "csv"]) == 0
+    for export in Path("exported").glob("*/"):
+        then = np.load(export / "embeddings.npz")
+        paths = ["images" + path.partition("/images")[2] for path in then["test_paths"]]
+        for encoder in map(ucl_dist.load_encoder, (Path("finished", export.name), export)):
+            np.testing.assert_allclose(encoder(encoder.preprocess(paths)), np.load(f"{export}.npy"), atol=1e-5)
+            assert encoder.checksum == then["checksum"]
+
+
+def test_a_run_of_format_4_without_panoramas_is_found_and_goes_on_reading_as_it_did(without_reports):
+    unpack("format-4")
+    command = command_with("cassle")
+    run = assert_resumes(command, json.loads(Path("expected.json").read_text())[command])
+    assert not ucl_dist.load_encoder(run.path).description.preprocessing.keep_panoramas
+
+
+def test_a_run_of_format_5_that_shrank_panoramas_goes_on_so_and_is_not_todays_run(without_reports):
+    unpack("format-5")
+    expected = json.loads(Path("expected.json").read_text())
+    command = command_with("minred")
+    assert main([*arguments(command), "train.stop_after=0"]) == 0
+    assert len(find_runs([Path("runs")])) == len(expected) + 1
+    assert_resumes(command, expected[command], "data.keep_panoramas=false")
+
+    name = expected[MAPPED]["run"]
+    assert main(["train", "-c", f"runs/{name}/config.yaml"]) == 0
+    np.testing.assert_allclose(losses(Run(Path("runs", name))), expected[MAPPED]["losses"], rtol=1e-9)
+    embedded = np.load(ucl_dist.embed(f"runs/{name}", "images/test", "all.npz", "train.device=cpu"))
+    script = runpy.run_path(f"exported/{name}/load.py")  # which holds that release's reading of a file
+    panorama = PANORAMAS[1]
+    then = script["load_model"]()(script["preprocess"](panorama)[None]).detach()
+    encoder = ucl_dist.load_encoder(f"exported/{name}")
+    assert embedded["paths"][0].endswith(panorama)
+    for features in embedded["features"][:1], encoder(encoder.preprocess(panorama)):
+        np.testing.assert_allclose(features, then, atol=1e-4)
+
+
+def test_earlier_shards_stand_for_their_dataset_unless_they_shrank_panoramas():
+    pytest.importorskip("ffcv")
+    data = Data(root="gone", shards="shards-alone", tasks=3, size=8, keep_panoramas=True)
+    unpack("format-4")
+    assert not prepare(data).manifest.has_panoramas
+    shutil.rmtree("shards-alone")
+    unpack("format-5")
+    with pytest.raises(UserError, match="keep_panoramas=false"):
+        prepare(data)
+    before = prepare(data.model_copy(update={"keep_panoramas": False})).manifest
+    data = data.model_copy(update={"root": Path("images").absolute()})
+    replace(before, origin=origin_of(data)).save(Path("shards-alone", MANIFEST))  # as if the dataset had not moved
+    after = prepare(data).manifest
+    assert [entry.panoramas for entry in after.entries] == [1, 0, 0, 1, 0, 0]
+    assert len(before.files & after.files) == 4
 
 
 @pytest.mark.parametrize("command", [*NETWORKS.values(), command_with("pnn")], ids=[*NETWORKS, "pnn"])

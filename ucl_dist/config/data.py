@@ -15,14 +15,15 @@ def data_home() -> Path | None:
     return Path(home).expanduser().absolute() if home else None
 
 
-Level = Literal["split", "label", "task", "group", "any"]
+Level = Literal["split", "label", "task", "group", "any", "split+label", "split+task"]
 
 
 class Arrangement(Section):
     """What a user's own folders, lists and packs mean, where they could be read in two ways."""
 
     levels: tuple[Level, ...] | None = None
-    """What each level of folders is, from the top, as in `[split,label]`. A pack's name is a level too."""
+    """What each level of folders is, from the top, as in `[split,label]`. A pack's name is a level too.
+    `split+label` is for names such as `train_cat`, and `split+task` for `train_2026-01`."""
     path: str | None = None
     """The column that names or holds the images, or the ending of a tar's image members."""
     label: str | None = None
@@ -93,6 +94,8 @@ class Data(Section):
     """How to read `data.root`."""
     read_labelled: Arrangement = Arrangement()
     """The same keys, for `data.labelled`."""
+    read_guard: Arrangement = Arrangement()
+    """The same keys, for every set in `data.guard`."""
     per_class: Count | None = None
     """Use at most this many training images of a class."""
     validation: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -104,6 +107,9 @@ class Data(Section):
     max_side: Annotated[int, Field(ge=8, le=4096)] = 512
     """Longer images are shrunk to this side, keeping their aspect ratio, before any crop. It rises with a
     `size` above 224."""
+    keep_panoramas: bool = False
+    """A picture wider or taller than 2:1 keeps a shorter side of half `max_side`, up to a longer side of eight times
+    `max_side`. It is on for your own images in any new run, and off for public datasets."""
     range: tuple[float, float] | None = None
     """The values of black and white in images of more than 8 bits. Default: 0, and the dataset's depth."""
     least_white: Annotated[int, Field(ge=0, le=65535)] = 0
@@ -117,12 +123,13 @@ class Data(Section):
     leaves them out."""
 
     # These are no keys. The registry sets the layout, a migration whether identical files all count, and a run
-    # which tasks it has behind it.
+    # which tasks it has behind it and which classes it knows.
     _accounts_in_full: bool = PrivateAttr(False)  # as `preview` asks
     _past: Any = PrivateAttr(None)
     _layout: Any = PrivateAttr(None)
     _keeps_copies: bool = PrivateAttr(False)
     _sifts: bool = PrivateAttr(True)
+    _known_classes: tuple[str, ...] = PrivateAttr(())
 
     @property
     def special_features(self) -> list[str]:

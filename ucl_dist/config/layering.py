@@ -164,6 +164,7 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
     if not records:
         _fit_max_side(stack)
         _keep_listed_order(stack)
+        _keep_panoramas(stack)
     stack.notes += [f"The weights are pretrained and no objective is named, so the method is {n}." for n in adapting]
     chosen = stack.value("objective.name")
     if objectives and chosen != of_presets and "objective.name" in stack.sources:
@@ -245,3 +246,9 @@ def _number(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError):
         return float("nan")
+
+
+def _keep_panoramas(stack: Stack) -> None:
+    """Keep the detail of a user's own panoramas. A public dataset keeps the pixels of its published results."""
+    if stack.value("data.dataset") == "folder" and "data.keep_panoramas" not in stack.sources:
+        stack.set({"data.keep_panoramas": True}, Layer("data.dataset", "implied", {}))

@@ -20,7 +20,7 @@ TRAINING_KEYS = {
 }
 # The config key that each field of `Preprocessing` comes from. Only `white` has none, since the data decides it.
 CONFIG_KEYS = {
-    **{name: f"data.{name}" for name in ("max_side", "range", "bands", "size")},
+    **{name: f"data.{name}" for name in ("max_side", "keep_panoramas", "range", "bands", "size")},
     **{name: f"views.{name}" for name in ("interpolation", "mean", "std")},
     "crop": "eval.crop",
 }
@@ -67,6 +67,7 @@ class Preprocessing(Section):
     bands: tuple[int, ...] | None = None
     white: int | None = None
     max_side: int
+    keep_panoramas: bool = False
     crop: float
     size: int
     interpolation: Literal["bilinear", "bicubic"]
@@ -80,11 +81,12 @@ class Preprocessing(Section):
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.max_side, self.range, self.bands, self.white)
+        return Reading(self.max_side, self.range, self.bands, self.white, self.keep_panoramas)
 
     def config_keys(self) -> Tree:
+        """Return its keys. An encoder that shrank panoramas does not ask that of a run which starts from it."""
         values = self.model_dump(mode="json")
-        return {key: values[name] for name, key in CONFIG_KEYS.items()}
+        return {key: values[name] for name, key in CONFIG_KEYS.items() if values[name] is not False}
 
 
 class Methods(Section):

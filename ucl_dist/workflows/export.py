@@ -98,7 +98,7 @@ def export(
             arrays = _embeddings(encoder, data)
     if on:  # the keys that say how to read those images are not the encoder's
         own = stored_config(run).data
-        encoder = encoder.reading_with(max_side=own.max_side, range=own.range, bands=own.bands)
+        encoder = encoder.reading_with(**own.model_dump(include=set(decode.Reading._fields)))
     if int(os.environ.get("RANK", 0)) > 0:
         return out
 

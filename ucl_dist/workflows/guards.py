@@ -14,6 +14,7 @@ from ucl_dist.config.scoring import Eval
 from ucl_dist.data.samples import Samples, select
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.prepared import Prepared
+from ucl_dist.data.sources.decode import Reading
 from ucl_dist.data.views.pixels import Pixels
 from ucl_dist.engine.embedder import Embedder
 from ucl_dist.engine.ranks import Ranks, cores_per_rank
@@ -74,17 +75,16 @@ def guards(config: Config, ranks: Ranks) -> dict[str, Judge]:
 def _guard(path: Path, config: Config, ranks: Ranks) -> Judge:
     """Its images are read as the run's are, and from their own files."""
     own = config.data
-    reading = own.model_dump(include={"size", "max_side", "range", "bands", "skip_unreadable", "workers"})
-    shards = own.shards and own.shards.with_name(f"{own.shards.name}-guard-{digest(str(path))[:8]}")
-    data = Registry(()).with_layout(
-        Data(root=path, shards=shards, folders="classes", tasks=1, loader="direct", **reading)
-    )
+    reading = own.model_dump(include={*Reading._fields, "size", "skip_unreadable", "workers"})
+    mark = digest([str(path), own.read_guard.model_dump(mode="json", exclude_defaults=True)])[:8]
+    shards = own.shards and own.shards.with_name(f"{own.shards.name}-guard-{mark}")
+    data = Data(root=path, shards=shards, read=own.read_guard, tasks=1, loader="direct", **reading)
+    data = Registry(()).with_layout(data)
     try:
         prepared = ranks.on_main(lambda: prepare(data))
         samples = select(prepared.manifest, config.model_copy(update={"data": data, "eval": Eval()}))
     except UserError as error:
-        remedy = "No data.read key reaches a guard. Give it as class folders, or as a list of `path` and `label`."
-        raise UserError(f"data.guard: {error}\n{remedy}") from error
+        raise UserError(f"data.guard: {error}".replace("data.read.", "data.read_guard.")) from error
     judge = Judge.of(samples, samples.bank, prepared)
     if judge is None:
         raise UserError(f"data.guard: {path} needs labelled images of two classes or more, and several of each.")

@@ -61,7 +61,10 @@ def stored_config(
         own.update((key, value) for key, value in DEFAULTS.items() if key.startswith("data."))
         other = keys_to_score_on(on, plugins)
         own.update(other)
-        own.update(reading if "data.root" in other else {})  # as the run's own images were read
+        if "data.root" in other:  # as the run's own images were read, or as a new run would read a user's
+            is_public = identity["data.dataset"] != DEFAULTS["data.dataset"]
+            keeps = is_public or run.stored_stack().value("data.keep_panoramas")
+            own.update({**reading, "data.keep_panoramas": keeps})
         own.update({key: identity[key] for key in ("data.size", "data.max_side")})
         own["data.least_white"] = manifest.white if manifest and manifest.is_deep else 0
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
@@ -83,7 +86,7 @@ def keys_to_score_on(on: str, plugins: Sequence[Path]) -> Tree:
         return {"data.dataset": on, "data.tasks": 1}
     if not Path(on).expanduser().exists():
         raise unknown("dataset or folder", on, names)
-    return {"data.dataset": DEFAULTS["data.dataset"], "data.root": on, "data.folders": "classes", "data.tasks": 1}
+    return {"data.dataset": DEFAULTS["data.dataset"], "data.root": on, "data.tasks": 1}
 
 
 def _precision(run: Run) -> str:

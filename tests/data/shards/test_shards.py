@@ -67,7 +67,7 @@ def test_there_is_a_shard_for_each_task_and_split_raw_or_jpeg(data):
     assert [name[:-19] for name in betons(data)] == ["test-000", "test-001", "train-000", "train-001"]
     first, second = Metadata(str(next(data.shards.glob("train-000*")))).metadata["f0"][:2].tolist()
     assert (first[:3], second[:3]) == ((0, 512, 205), (1, 13, 12))
-    assert json.loads((data.shards / "manifest.json").read_text())["format"] == 4
+    assert json.loads((data.shards / "manifest.json").read_text())["format"] == 5
 
 
 @pytest.mark.parametrize("side", [20, 200])

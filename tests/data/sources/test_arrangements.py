@@ -58,14 +58,17 @@ def stream_of(root, *words):
     return parts
 
 
+def choices_in(error):
+    lines = [line for line in str(error).splitlines() if line.startswith("  ")]
+    return [shlex.split(found[0]) for line in lines if (found := re.search(r"'?data\.read\.\w+=.*", line))]
+
+
 def readings(root, *words, depth=3):
     """The stream, or else those that the keys of the refusal lead to."""
     try:
         return [stream_of(root, *words)]
     except UserError as error:
-        lines = [line for line in str(error).splitlines() if line.startswith("  ")]
-        choices = [shlex.split(found[0]) for line in lines if (found := re.search(r"'?data\.read\.\w+=.*", line))]
-        return [one for keys in choices if depth for one in readings(root, *words, *keys, depth=depth - 1)]
+        return [one for keys in choices_in(error) if depth for one in readings(root, *words, *keys, depth=depth - 1)]
 
 
 def assert_is_read_as(expected, root):
@@ -317,6 +320,9 @@ LABELLED = parquet([{"image": cell(100 + n), "label": "ab"[n % 2]} for n in rang
         (listed(label=["007", "7", "2"]), "only in spelling"),
         *((listed(label=["a", "b", mark]), "none, or only") for mark in ("-1", "NA", "#N/A")),
         (listed(label=["a", "b"], is_valid=["True", "False"]), "is_valid may hold the splits"),
+        (listed(label=["a", "a", "b", "b"], grupo=["uno", "dos"] * 2), "grupo may hold the splits"),
+        *((tree("a", "b", name), f"only '{name}'") for name in ("to_sort", "unlabelled", "Unknown", "not labeled")),
+        (tree("train_2026-01", "train_2026-02", "test_2026-01"), r"levels=\[split\+task\]"),
         (listed(label=["a", "b"], domain=["x", "y"]), "domain may hold the tasks"),
         (listed(category=["a", "a", "b"], target=["x", "y", "y"]), "several columns could be the label"),
         (listed(task=["Nov", "Dec", "Jan"]), "months without a year"),
@@ -354,9 +360,34 @@ def test_splits_and_shards_are_neither_classes_nor_tasks(files):
     assert stream_of(write(files)) == [("train", [(None, 100), (None, 101)])]
 
 
-@pytest.mark.parametrize("names", [["Audi A4 2012", "BMW M3", "May"], [f"c{n}" for n in range(20)], ["bus", "train"]])
+@pytest.mark.parametrize(
+    "names", [["Audi A4 2012", "BMW M3", "May"], [f"c{n}" for n in range(20)], ["bus", "train"], ["tote", "note"]]
+)
 def test_classes_may_look_a_little_like_something_else(names):
     assert sorted(read_catalog(Data(root=write(tree(*names)))).classes) == sorted(names)
+
+
+def test_a_stored_run_keeps_a_class_that_a_new_run_is_asked_about():
+    data = Data(root=write(tree("a", "unknown")))
+    data._known_classes = ("a", "unknown")
+    assert read_catalog(data).classes == ["a", "unknown"]
+
+
+@pytest.mark.parametrize("inner", ["{t}/{c}/{s}", "{t}/{s}/{s}", "{s}/{t}/{s}", "{t}"])
+def test_no_key_of_a_refusal_leads_back_to_that_refusal(inner):
+    names = product(("{s}/{s}", inner), ("north", "south"), "ab", ("train", "test"))
+    root = write(tree(*sorted({pattern.format(t=t, c=c, s=s) for pattern, t, c, s in names})))
+
+    def follow(keys, earlier):
+        assert keys not in earlier
+        try:
+            stream_of(root, *map("=".join, keys.items()))
+        except UserError as error:
+            more = [{**keys, **dict(word.split("=") for word in choice)} for choice in choices_in(error)]
+            return sum(follow(one, [*earlier, keys]) for one in more)
+        return 1
+
+    assert follow({"data.read.levels": "[task]"}, [])
 
 
 def test_a_table_may_label_a_flat_split_with_the_names_of_class_folders():
@@ -419,6 +450,14 @@ AS_PEOPLE_KEEP_THEM = {
     "MVTec": {
         **{f"{'xy'[n % 2]}/{name}": content for n, (name, content) in enumerate(PLAIN.items())},
         **{f"{top}/ground_truth/a/0.png": png(130) for top in "xy"},
+    },
+    "splits and classes in one name": laid_out("{s}_{c}/{n}.png", "train", "test"),
+    "DTD": {
+        **laid_out("images/{c}/{n}.png"),
+        "labels/train1.txt": lines("{c}/{n}.png", "fit"),
+        "labels/test1.txt": lines("{c}/{n}.png", "score"),
+        **{f"labels/train{fold}.txt": lines("{c}/{n}.png", "score") for fold in range(2, 11)},
+        **{f"labels/test{fold}.txt": lines("{c}/{n}.png", "fit") for fold in range(2, 11)},
     },
     "beside its archive": {**PLAIN, "archive.zip": archive(PLAIN, ".zip")},
     "with Spark's leftovers": {**PLAIN, "train/a/_temporary/0/1.png": png(130)},

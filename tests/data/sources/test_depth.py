@@ -126,7 +126,7 @@ def test_one_hot_pixel_does_not_decide_the_range_in_silence():
     path.write_bytes(imagecodecs.png_encode(values))
     with pytest.raises(UserError, match=r"data\.range"):
         prepare(Data(root="scans", loader="direct"))
-    assert prepare(Data(root="scans", loader="direct", range=(0, 1023))).manifest.reading.range == [0, 1023]
+    assert prepare(Data(root="scans", loader="direct", range=(0, 1023))).manifest.settings["range"] == [0, 1023]
 
 
 @pytest.mark.parametrize("keys", [[], ["data.range=[0,3000]"]])

@@ -53,12 +53,13 @@ def encode(image: np.ndarray, quality: int) -> Encoded:
     return Encoded(record, *buffers)
 
 
-def write_beton(path: Path, images: Iterable[Encoded], labels: np.ndarray, max_side: int) -> None:
+def write_beton(path: Path, images: Iterable[Encoded], labels: np.ndarray) -> None:
     """Write a shard. FFCV's own allocator pads the header and the last images to whole pages of 8 MiB.
 
-    Its loader needs only that no image crosses the end of a page, so this pads nothing else.
+    Its loader needs only that no image crosses the end of a page, so this pads nothing else. The page doubles
+    until the largest image fits, which adds no such end.
     """
-    page = max(MIN_PAGE_SIZE, 1 << (6 * max_side**2 - 1).bit_length())  # a JPEG of noise outgrows its pixels
+    page = MIN_PAGE_SIZE
     writer = DatasetWriter(str(path), {"image": RGBImageField(), "label": IntField()}, page_size=page)
     writer.num_samples = len(labels)
     writer.prepare()
@@ -71,6 +72,7 @@ def write_beton(path: Path, images: Iterable[Encoded], labels: np.ndarray, max_s
         end = int(writer.data_region_start)
         with path.open("r+b") as file:
             for row, (record, content) in zip(range(len(labels)), images, strict=True):
+                page = max(page, 1 << len(content).bit_length())
                 left = -end % page
                 offset = end + (left if len(content) > left else 0)
                 end = offset + len(content)
@@ -80,6 +82,7 @@ def write_beton(path: Path, images: Iterable[Encoded], labels: np.ndarray, max_s
                 allocations.append((row, offset, len(content)))
         records["data_ptr"] = [offset for _, offset, _ in allocations]
         writer.metadata_sm.buf[: metadata.nbytes] = metadata.tobytes()
+        writer.header["page_size"] = page
         writer.finalize(allocations)
     finally:
         writer.metadata_sm.close()
@@ -94,6 +97,11 @@ class Beton:
         reader = Reader(self._path)
         self._images = reader.metadata["f0"]
         self._sizes = reader.alloc_table["size"]  # one allocation a sample, in order
+
+    def may_hold_shrunk_panoramas(self, max_side: int) -> bool:
+        """Return whether an image of 2:1 or more is as long as `max_side` allows."""
+        shorter, longer = np.sort([self._images["height"], self._images["width"]], axis=0)
+        return bool(((longer >= max_side) & (shorter <= (max_side + 1) // 2)).any())
 
     def encoded(self, rows: np.ndarray) -> Iterator[Encoded]:
         """Yield images as they are stored, so that another shard can take them without loss."""

@@ -72,7 +72,8 @@ def prepare(
         folder = shard_folder(data)
         stored = load_manifest(folder / MANIFEST)
         whole = stored and all(entry.shard and entry.shard.is_untouched(folder) for entry in stored.entries)
-        if stored and whole and stored.settings == settings_of(data):
+        is_alike = stored and stored.settings == settings_of(data) and all(e.is_read_as(data) for e in stored.entries)
+        if stored and whole and is_alike:
             return _with_hashes(Prepared("ffcv", folder, stored, None), data, None)
     status = ShardStatus(data)
     if data.loader == "auto" and status.loader == "direct":
@@ -235,9 +236,14 @@ class ShardStatus:
     def build(self, before_replacing: Callable[[Manifest], object] = lambda _: None) -> Manifest:
         if self.catalog is None:
             stored = load_manifest(self.folder / MANIFEST)
-            bad = [
-                e.shard.file if e.shard else "all" for e in (stored.entries if stored else []) if not self._usable(e)
-            ]
+            entries = stored.entries if stored else []
+            bad = [entry.shard.file if entry.shard else "all" for entry in entries if not self._is_whole(entry)]
+            if entries and not bad:
+                raise UserError(
+                    f"The shards in {self.folder} were built with another data.keep_panoramas.\n"
+                    f"Set data.keep_panoramas={str(not self.data.keep_panoramas).lower()}, or point data.root at the "
+                    "dataset so that they can be built again."
+                )
             raise UserError(
                 f"Shards in {self.folder} are missing or damaged: {listing(dict.fromkeys(bad))}.\n"
                 "Copy them again, or point data.root at the dataset so that they can be built."
@@ -270,6 +276,8 @@ class ShardStatus:
         still_right = {(e.split, e.task, e.content): e.shard for e in (stored.entries if stored else [])}
         for entry in manifest.entries:
             entry.shard = entry.shard or still_right.get((entry.split, entry.task, entry.content))
+        if stored and manifest.has_panoramas and any(entry.panoramas is None for entry in stored.entries):
+            log.info("Panoramas now keep their shorter side. A run that shrank them needs data.keep_panoramas=false.")
         before_replacing(manifest)
         if stored:
             retire(self.folder, stored, manifest)
@@ -326,6 +334,17 @@ class ShardStatus:
             _clip_peaks(manifest, white)
 
     def _usable(self, entry: Entry) -> bool:
+        """A shard's sizes can show that it has no panorama, and its files need then not be read again."""
+        if not self._is_whole(entry):
+            return False
+        if entry.shard and entry.panoramas is None and self.data.keep_panoramas and self.loader == "ffcv":
+            from ucl_dist.data.shards.beton import Beton
+
+            if not Beton(self.folder / entry.shard.file).may_hold_shrunk_panoramas(self.data.max_side):
+                entry.panoramas = 0
+        return entry.is_read_as(self.data)
+
+    def _is_whole(self, entry: Entry) -> bool:
         return self.loader == "direct" or (entry.shard is not None and entry.shard.is_whole(self.folder))
 
     def _scan(self, todo: list[Job], manifest: Manifest, white: int) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -75,4 +74,7 @@ def _has_last_copies(old: Manifest, new: Manifest) -> bool:
     replaced = [entry for entry in old.entries if entry.shard and entry.shard.file not in still_used]
     if any(entry.hashes is None for entry in replaced):
         return True
-    return bool(replaced) and not np.isin(replace(old, entries=replaced).image_hashes, new.image_hashes).all()
+    if not replaced:
+        return False
+    there = np.concatenate([new.image_hashes, *(entry.hashes_of_files for entry in new.entries)])
+    return any(len(entry.rows_with(there)) < entry.count for entry in replaced)

@@ -92,7 +92,7 @@ def examine(
         if is_blank(image):
             return file, _number(pixels), BLANK
         if spool is not None and not levels.peak:
-            spool.put(item, stamp, image, Read(None, image.size // 3, checksum, pixels, levels))
+            spool.put(item, stamp, image, Read(None, image.shape[:2], checksum, pixels, levels))
         return file, _number(pixels), PICTURE
 
     def read_batch(batch: np.ndarray) -> int:

@@ -21,8 +21,8 @@ from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.storage import digest, file_digest, file_stamp, read_json, read_text, write_json
 
 # 2 added the entries' `hashes` and levels, and the names of tasks and groups; 3 added `file_hashes`; 4 adds `arrivals`,
-# and drops the entries' `names`.
-FORMAT = 4
+# and drops the entries' `names`; 5 adds their `panoramas`.
+FORMAT = 5
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"  # the parts that an interrupted build completed
 READERS = ".readers"  # a lock that all who read a folder's shards share
@@ -81,6 +81,7 @@ class Entry:
     bright: int = 0
     white: int = DEEPEST
     file_hashes: str | None = None  # as `hashes`, of each file's bytes, which no key changes
+    panoramas: int | None = None  # the images that stayed longer than `max_side`. None if none was allowed to
 
     @property
     def count(self) -> int:
@@ -94,6 +95,10 @@ class Entry:
     def hashes_of_files(self) -> np.ndarray:
         """Return the files' hashes. Where they are unknown, those of the pixels stand in."""
         return np.frombuffer(base64.b64decode(self.file_hashes or self.hashes or ""), "<u8")
+
+    def is_read_as(self, data: Data) -> bool:
+        """Return whether it suits `data.keep_panoramas`. A part that is known to have no panorama suits both values."""
+        return self.panoramas is not None if data.keep_panoramas else not self.panoramas
 
     def rows_with(self, hashes: np.ndarray) -> np.ndarray:
         """Return the rows of the images that have one of these hashes, of their pixels or of their files."""
@@ -180,9 +185,14 @@ class Manifest:
         return any(entry.peak for entry in self.entries)
 
     @property
-    def reading(self) -> Reading:
+    def has_panoramas(self) -> bool:
+        return any(entry.panoramas for entry in self.entries)
+
+    def reading(self, entry: Entry) -> Reading:
+        """Return how the files of one of its entries were read."""
         settings = self.settings
-        return Reading(settings["max_side"], settings.get("range"), settings.get("bands"), self.white)
+        keys = settings["max_side"], settings.get("range"), settings.get("bands")
+        return Reading(*keys, entry.white, keep_panoramas=bool(entry.panoramas))
 
     @property
     def files(self) -> set[str]:
@@ -242,7 +252,7 @@ def settings_of(data: Data) -> dict[str, Any]:
 
 
 def reading_of(data: Data, white: int | None = DEEPEST) -> Reading:
-    return Reading(data.max_side, data.range, data.bands, white)
+    return Reading(data.max_side, data.range, data.bands, white, data.keep_panoramas)
 
 
 def origin_of(data: Data) -> str:

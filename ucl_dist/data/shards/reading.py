@@ -30,11 +30,10 @@ class Reader:
         self._parts: list[Callable[[np.ndarray, Sequence[np.ndarray]], np.ndarray]] = []
         self._largest = max(entry.largest for entry in entries)
         kept = MemoryPixels(prepared.past.kept if prepared.past else None)
-        reading = prepared.manifest.reading
         for place, entry in enumerate(entries):
+            reading = prepared.manifest.reading(entry)
             if place < prepared.past_parts:
-                as_then = reading._replace(white=entry.white)
-                self._parts.append(partial(_read_past, kept, prepared.past_files, int(self.starts[place]), as_then))
+                self._parts.append(partial(_read_past, kept, prepared.past_files, int(self.starts[place]), reading))
             elif prepared.catalog:
                 self._parts.append(partial(_read_direct, prepared.items(place), reading))
             else:

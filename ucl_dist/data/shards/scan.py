@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor
@@ -97,6 +98,7 @@ class Scanner:
     def _content(self, of_bytes: str, entry: Entry) -> str:
         """The same files are other images if they are read in another way."""
         black, white = self.data.range or (0, entry.white if entry.peak else DEEPEST)
+        of_bytes = digest([of_bytes, "panoramas"]) if entry.panoramas else of_bytes
         is_usual = (black, white) == (0, DEEPEST) and self.data.bands is None
         return of_bytes if is_usual else digest([of_bytes, float(black), float(white), self.data.bands])
 
@@ -128,6 +130,7 @@ class Scanner:
         content = hashlib.sha256(repr(entry.runs).encode())
         hashes = bytearray()
         file_hashes = bytearray()
+        panoramas = 0
         failed = False
         for job in ahead((self.pool.submit(read_batch, start) for start in range(0, len(rows), BATCH)), self.batches):
             if self.cancelled.is_set():
@@ -140,12 +143,14 @@ class Scanner:
                     file_hashes += read.checksum[:8]
                     entry.peak = max(entry.peak, read.levels.peak)
                     entry.bright = max(entry.bright, read.levels.bright)
-                    entry.pixels += read.pixels
-                    entry.largest = max(entry.largest, read.pixels)
+                    entry.pixels += math.prod(read.sides)
+                    entry.largest = max(entry.largest, math.prod(read.sides))
+                    panoramas += max(read.sides) > self.data.max_side
                     yield read.encoded
             self.advance(len(job.result()))
         if failed:
             raise UnreadableError
+        entry.panoramas = panoramas if self.data.keep_panoramas else None
         entry.content = self._content(content.hexdigest(), entry)
         entry.hashes = base64.b64encode(hashes).decode()
         entry.file_hashes = base64.b64encode(file_hashes).decode()
@@ -164,7 +169,7 @@ class Scanner:
             except Exception as error:  # decoders raise errors of many types
                 self.unreadable[item] = why_unreadable(error)
                 return None
-        return Read(encode(image), image.size // 3, hashlib.sha256(content).digest(), pixel_hash(image), levels)
+        return Read(encode(image), image.shape[:2], hashlib.sha256(content).digest(), pixel_hash(image), levels)
 
 
 def write_shard(folder: Path, entry: Entry, images: Iterable[Any], max_side: int, jpeg_quality: int) -> Shard:
@@ -174,7 +179,7 @@ def write_shard(folder: Path, entry: Entry, images: Iterable[Any], max_side: int
     name = f"{entry.split}-{entry.task:03d}"
     unnamed = aside(folder / name)
     with replacing(unnamed) as partial:
-        write_beton(partial, images, entry.labels, max_side)
+        write_beton(partial, images, entry.labels)
     # Named by content, so that a rebuild never changes a file under a run that is reading it.
     content = digest([entry.content, max_side, jpeg_quality])
     with writing(unnamed):

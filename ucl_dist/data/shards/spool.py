@@ -19,7 +19,7 @@ class Read(NamedTuple):
     """What is kept of an image once it has been decoded."""
 
     encoded: Any  # as a shard holds it, or None if none is written
-    pixels: int
+    sides: tuple[int, ...]  # its height and width
     checksum: bytes  # of its file
     pixel_hash: bytes
     levels: Levels

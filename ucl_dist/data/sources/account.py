@@ -27,7 +27,13 @@ class Account:
     unused: Counter[str] = field(default_factory=Counter)  # by kind
     examples: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     class_labels: set[str] = field(default_factory=set)  # columns that their file declares to be labels
+    split_lists: list[str] = field(default_factory=list)  # the lists that are named after a split, without endings
     unread: list[str] = field(default_factory=list)  # files that may hold labels or splits, in no form that is read
+
+    @property
+    def roles_of_levels(self) -> set[str]:
+        """Return the roles that the user has given to levels of folders."""
+        return {role for level in self.keys.levels or () for role in level.split("+")}
 
     def pass_over(self, kind: str, names: Iterable[str]) -> None:
         for name in names:

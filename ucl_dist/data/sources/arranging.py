@@ -13,18 +13,23 @@ from ucl_dist.data.sources.dates import in_order, is_date
 from ucl_dist.data.sources.finding import Found, find
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.items import Packed
+from ucl_dist.data.sources.level_checks import LevelChecks
 from ucl_dist.data.sources.levels import Levels
 from ucl_dist.data.sources.names import (
     MISSING,
     REST,
+    STORAGE,
+    TASK,
     is_generic,
     is_split,
+    is_unsorted,
     spelling,
     split_in,
     splits_among,
     tells_of_splits,
 )
 from ucl_dist.data.sources.rows import Row
+from ucl_dist.data.sources.split_folders import SplitFolders
 from ucl_dist.runtime.errors import UserError, listing
 
 WHOLE = "all"  # the name of a stream's only task, where it has no other
@@ -42,6 +47,7 @@ class Wanted:
     is_cut: bool = False  # data.tasks makes the tasks
     is_literal: bool = False  # the folders at the top are the tasks, even a lone one
     within: str | None = None  # where a run that goes on found its earlier tasks
+    known: Sequence[str] = ()  # the classes of a stored run, which has settled what they and its splits are
 
 
 @dataclass(frozen=True)
@@ -70,12 +76,16 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
     )
     if wanted.kind != "tasks":
         _add_prefixes(rows)
-    columns = ColumnRoles(rows, account, is_trained_on=wanted.kind != "scored")
-    columns.assign(role for role in roles if role not in (account.keys.levels or ()))
-    needs_labels = wanted.kind in ("classes", "scored")
-    levels = Levels(rows, found.empty, account, roles, needs_labels)
+    columns = ColumnRoles(rows, account, may_hide_splits=wanted.kind != "scored" and not wanted.known)
+    columns.assign(role for role in roles if role not in account.roles_of_levels)
+    needs_labels = wanted.kind in ("classes", "scored") or wanted.is_cut
+    levels = Levels(rows, found.empty, account)
+    checks = LevelChecks(levels, account, roles, needs_labels)
     labels_are_in_columns = "label" in account.origins
-    _read_splits(levels, found, account, wanted)
+    if account.keys.levels is not None:
+        checks.check_deep_enough(account.keys.levels)
+        levels.as_said(account.keys.levels, roles)
+    _read_splits(levels, checks, found, account, wanted)
     for row in rows if REST in account.keys.train else []:
         row.split = row.split or REST
     if account.keys.missing == "skip" and "split" in account.origins and any(row.split for row in rows):
@@ -84,7 +94,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
         levels.keep(lambda row: bool(row.split))
     _check_all_are_split(rows, account)
     if account.keys.levels is None:
-        _read_levels(levels, found, account, wanted)
+        _read_levels(levels, checks, found, account, wanted)
     columns.complete_labels()
     has_labels = "label" in account.origins and any(row.label for row in rows)
     lacking = [role for role in roles if role not in account.origins and role != "group"]
@@ -100,7 +110,7 @@ def arrange(account: Account, wanted: Wanted) -> Arranged:
     train, test = _by_split(rows, account, has_labels, goes_on=wanted.within is not None)
     empty = levels.empty_heads()
     if has_labels:
-        train, test = (_labelled(some, account, wanted.classes) for some in (train, test))
+        train, test = (_labelled(some, account, wanted) for some in (train, test))
         unfilled = [name for name in empty if not wanted.classes or name in wanted.classes]
         if unfilled and account.origins["label"].startswith("folders") and not account.keys.ignore:
             paths = [account.source.joinpath(*empty[name]) for name in unfilled]
@@ -139,19 +149,22 @@ def _is_to_score(folders: Sequence[str]) -> bool:
     return any(is_split(name) and split_in(name)[0] != "train" for name in folders)
 
 
-def _read_splits(levels: Levels, found: Found, account: Account, wanted: Wanted) -> None:
+def _read_splits(levels: Levels, checks: LevelChecks, found: Found, account: Account, wanted: Wanted) -> None:
     keys = account.keys
     rows = found.rows
-    if keys.levels is not None:
-        levels.as_said(keys.levels)
-    if keys.split == NONE or "split" in (keys.levels or ()):
+    if keys.split == NONE or "split" in account.roles_of_levels:
         return
     is_all_said = all(row.split for row in rows)
     if is_all_said and found.is_list:
         return
     has_labels = "label" in account.origins
     classes = {*wanted.classes, *(row.label for row in rows)} if has_labels else wanted.classes
-    levels.take_splits(classes, is_lenient=has_labels or found.is_list or keys.levels is not None)
+    is_lenient = has_labels or found.is_list or keys.levels is not None
+    SplitFolders(keys, checks, classes, is_lenient).take(levels.places)
+    for place in (place for place in levels.places if place.split):
+        account.origins.setdefault("split", levels.origin)
+        for row in place.rows:
+            row.split = row.split or place.split
     if "split" not in account.origins and NAMED_BY_SPLIT.match(rows[0].name.rpartition("/")[2]):
         marks = [NAMED_BY_SPLIT.match(row.name.rpartition("/")[2]) for row in rows]
         if all(marks):
@@ -179,13 +192,13 @@ def _check_all_are_split(rows: Sequence[Row], account: Account) -> None:
         )
 
 
-def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted) -> None:
+def _read_levels(levels: Levels, checks: LevelChecks, found: Found, account: Account, wanted: Wanted) -> None:
     """Decide what the first level of folders is that is neither a split nor a wrapper."""
     origins = account.origins
     if found.is_list:
         levels.unwrap()
         levels.join_dates()
-        levels.check_paths_mean_nothing(wanted.kind != "tasks", wanted.kind != "scored" and not wanted.is_cut)
+        checks.check_paths_mean_nothing(wanted.kind != "tasks", wanted.kind != "scored" and not wanted.is_cut)
         levels.within = []
         return
     if wanted.within is not None:
@@ -194,15 +207,15 @@ def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted)
         levels.unwrap(keeps_names=wanted.kind == "tasks")
     levels.join_dates()
     if "task" in origins and account.keys.task is None and not isinstance(found.rows[0].item, Packed):
-        levels.check_agree_on_tasks(are_tasks=wanted.kind == "tasks")
+        checks.check_agree_on_tasks(are_tasks=wanted.kind == "tasks")
     if "label" in origins:
         if not isinstance(found.rows[0].item, Packed) and account.keys.label is None:
-            levels.reconcile_labels(origins["label"], has_precedence=found.has_metadata)
-        levels.check_mean_nothing(may_be_tasks=wanted.kind != "scored" and not wanted.is_cut)
+            _reconcile_labels(levels, checks, origins["label"], has_precedence=found.has_metadata)
+        checks.check_mean_nothing(may_be_tasks=wanted.kind != "scored" and not wanted.is_cut)
     elif wanted.kind == "tasks" and "task" in origins:
         return
     elif wanted.within is not None:
-        levels.check_photos()
+        checks.check_photos()
         origins["task"] = "folders and packs"
         for place in levels.places:
             place.give("task", place.head or WHOLE)
@@ -214,15 +227,29 @@ def _read_levels(levels: Levels, found: Found, account: Account, wanted: Wanted)
                 place.give("task", name)
     elif wanted.kind == "tasks":
         has_dates_below = not levels.are_dates() and any(is_date(place.below) for place in levels.places)
-        levels.give("task", is_certain=wanted.is_literal or not has_dates_below)
+        checks.check_first_level("task", is_certain=wanted.is_literal or not has_dates_below)
+        levels.give("task")
     elif "task" in origins and (levels.are_dates() or levels.follow("task") or isinstance(found.rows[0].item, Packed)):
         return
-    elif wanted.kind == "auto" and not wanted.classes and levels.are_dates():
-        levels.give("task", is_certain=False)
+    elif wanted.kind == "auto" and not wanted.classes and not wanted.is_cut and levels.are_dates():
+        checks.check_first_level("task", is_certain=False)
+        levels.give("task")
     else:
         if wanted.kind != "classes" and not wanted.classes:
-            levels.check_are_classes()
-        levels.give("label", is_certain=bool(wanted.classes))
+            checks.check_are_classes()
+        checks.check_first_level("label", is_certain=bool(wanted.classes))
+        levels.give("label")
+
+
+def _reconcile_labels(levels: Levels, checks: LevelChecks, column: str, has_precedence: bool) -> None:
+    """Files may have labels both in a table and as folders. They must agree, unless the table `has_precedence`."""
+    heads = levels.heads
+    are_no_classes = levels.are_dates() or all(STORAGE.fullmatch(name) or TASK.fullmatch(name) for name in heads)
+    if has_precedence or len(heads) < 2 or are_no_classes:
+        return
+    if not levels.follow("label") and any(row.label for place in levels.places if place.head for row in place.rows):
+        raise checks.stop_at_other_labels(column)
+    levels.name_classes(column)
 
 
 def _check_unread(account: Account, lacking: Collection[str]) -> None:
@@ -297,13 +324,14 @@ def _ways_to_split(splits: list[str], account: Account) -> list[tuple[str, str]]
     return list(dict.fromkeys(ways))
 
 
-def _labelled(rows: list[Row], account: Account, only: Sequence[str]) -> list[Row]:
+def _labelled(rows: list[Row], account: Account, wanted: Wanted) -> list[Row]:
     """Return the images that have one of the classes in use. A mark for a missing label is no class."""
+    only = set(wanted.classes)
     if only:
-        wanted = set(only)
-        account.pass_over("classes that data.classes leaves out", sorted({row.label for row in rows} - wanted - {""}))
-        rows = [row for row in rows if row.label in wanted or not row.label]
-    marks = {label for label in {row.label for row in rows} if label.lower() in MISSING and label not in only}
+        account.pass_over("classes that data.classes leaves out", sorted({row.label for row in rows} - only - {""}))
+        rows = [row for row in rows if row.label in only or not row.label]
+    labels = {row.label for row in rows}.difference(only, wanted.known)
+    marks = {label for label in labels if label.lower() in MISSING or is_unsorted(label)}
     marks &= {""} if account.keys.missing == "keep" else marks
     blank = [row for row in rows if row.label in marks] if marks else []
     if blank and account.keys.missing != "skip":

@@ -1,7 +1,7 @@
 """Which columns are the split, the label, the task and the group, and whether another might be."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ucl_dist.data.sources.account import Account
@@ -20,8 +20,8 @@ TASK_WORDS |= {"timestamp", "datetime", "quarter", "season", "stage"}
 
 
 class ColumnRoles:
-    def __init__(self, rows: Sequence[Row], account: Account, is_trained_on: bool) -> None:
-        self._is_trained_on = is_trained_on
+    def __init__(self, rows: Sequence[Row], account: Account, may_hide_splits: bool) -> None:
+        self._may_hide_splits = may_hide_splits
         self._all = rows
         self._rows = [row for row in rows if row.cells]
         self._account = account
@@ -51,7 +51,7 @@ class ColumnRoles:
             if SEVERAL in value and columns == [LISTED_IN]:
                 raise self._account.stop(
                     f"{row.path} is in the lists of several splits: {listing(value.split(SEVERAL))}.",
-                    ("To leave out some lists", self._account.ignoring(["LIST"], anywhere=True)),
+                    *self._pairs_of_lists()[:4],
                     ("To take no split from them", self._account.key(role, NONE)),
                 )
             if SEVERAL in value:
@@ -62,6 +62,15 @@ class ColumnRoles:
                     ("To take none", self._account.key(role, NONE)),
                 )
             setattr(row, role, value)
+
+    def _pairs_of_lists(self) -> list[tuple[str, str]]:
+        """Offer each list of training images with its like for scoring, as `train1` is with `test1`."""
+        account = self._account
+        lists = {name: split_in(name) for name in account.split_lists}
+        pairs = [(one, other) for one in lists for other in lists if lists[one][0] == "train" != lists[other][0]]
+        pairs = [pair for pair in pairs if account.keys.train + account.keys.test != pair]
+        pairs.sort(key=lambda pair: lists[pair[0]][1] != lists[pair[1]][1])
+        return [(f"To train on {one} and score on {other}", account.splitting([one], [other])) for one, other in pairs]
 
     def _columns_of(self, role: str) -> list[str]:
         said = (getattr(self._account.keys, role) or "").lower()
@@ -135,15 +144,13 @@ class ColumnRoles:
         self._account.pass_over("columns", self._unused)
 
     def _is_shaped_like_splits(self, column: str) -> bool:
-        """In any language, splits are two or three values, one of which has most of the images of every class."""
-        if not self._is_trained_on or "label" not in self._account.origins or len(self._values[column]) not in (2, 3):
+        """In any language, splits are two or three values, one of which has images of every class."""
+        if not self._may_hide_splits or "label" not in self._account.origins or len(self._values[column]) not in (2, 3):
             return False
-        counts = Counter((row.label, (row.cells or {}).get(column, "")) for row in self._all if row.label)
-        sizes = Counter(row.label for row in self._all if row.label)
+        pairs = {(row.label, (row.cells or {}).get(column, "")) for row in self._all if row.label}
+        classes = {label for label, _ in pairs}
         are_tasks = set(words(column)) & TASK_WORDS or all(map(is_date, self._values[column]))
-        return not are_tasks and any(
-            all(counts[label, value] >= 0.6 * size for label, size in sizes.items()) for value in self._values[column]
-        )
+        return not are_tasks and any(all((label, one) in pairs for label in classes) for one in self._values[column])
 
     def _may_hold(self, role: str, column: str) -> bool:
         own = set(words(column))

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 MAX_PIXELS = 250_000_000  # above a 200-megapixel phone camera
 MAX_BYTES = 2**31  # of a file, and of its values
 DEEPEST = 65535
+LONGEST_PANORAMA = 8  # times `max_side`, which is what a picture of 16:1 needs
 Image.init()
 # Content decides the format, not the name. The list leaves out formats that start other programs (EPS).
 FORMATS = tuple(filter(Image.OPEN.get, ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")))
@@ -29,6 +30,12 @@ class Reading(NamedTuple):
     range: tuple[float, float] | None = None  # black and white, in images of more than 8 bits
     bands: tuple[int, ...] | None = None  # gray; or red, green and blue; or those and alpha
     white: int | None = DEEPEST  # of whole numbers of more than 8 bits, where there is no range. None if unknown
+    keep_panoramas: bool = False
+
+    def longest_side(self, size: tuple[int, ...]) -> int:
+        """Return the limit for a picture of this size. A panorama keeps a shorter side of half `max_side`."""
+        needed = self.max_side * max(size) // (2 * min(size)) if self.keep_panoramas else 0
+        return min(max(needed, self.max_side), LONGEST_PANORAMA * self.max_side)
 
 
 class Levels(NamedTuple):
@@ -48,7 +55,7 @@ class Raster(NamedTuple):
 
 
 def decode(source: bytes | Image.Image, reading: Reading) -> np.ndarray:
-    """Return uint8 [height, width, 3]: upright, composited on white, with no side above `max_side`."""
+    """Return uint8 [height, width, 3]: upright, composited on white, and shrunk as `reading` says."""
     pixels, levels = decode_with_levels(source, reading)
     if reading.white is None and 0 < levels.peak <= DEEPEST // 4:
         raise ValueError(f"its 16-bit values end at {levels.peak}, and training had none such. Set data.range=[B,W]")
@@ -60,8 +67,8 @@ def decode(source: bytes | Image.Image, reading: Reading) -> np.ndarray:
 def decode_with_levels(source: bytes | Image.Image, reading: Reading) -> tuple[np.ndarray, Levels]:
     if getattr(source, "tile", None) and getattr(source, "filename", None) and cast(Any, source).tell() == 0:
         source = Path(cast(Any, source).filename).read_bytes()  # Pillow has only opened it, and may lose bits or bands
-    found = _tiff(source) if isinstance(source, bytes) and source.startswith(TIFF_MARKS) else None
-    image, orientation = found or _pillow(source, reading)
+    found = _tiff(source, reading) if isinstance(source, bytes) and source.startswith(TIFF_MARKS) else None
+    image, orientation, side = found or _pillow(source, reading)
     levels = Levels()
     if isinstance(image, Raster):
         image, levels = _eight_bits(image, reading)
@@ -72,8 +79,8 @@ def decode_with_levels(source: bytes | Image.Image, reading: Reading) -> tuple[n
     # Pillow would copy an image that needs neither of these.
     if image.mode != "RGB":
         image = image.convert("RGB")
-    if max(image.size) > reading.max_side:
-        image = image.resize(_within(image.size, reading.max_side), Image.Resampling.BICUBIC)
+    if max(image.size) > side:
+        image = image.resize(_within(image.size, side), Image.Resampling.BICUBIC)
     return np.asarray(image), levels
 
 
@@ -87,11 +94,13 @@ def _check_size(height: int, width: int, value_bytes: int = 0) -> None:
         raise ValueError(f"{width} x {height} is above the limit of {MAX_PIXELS:,} pixels, or of 2 GiB of values")
 
 
-def _pillow(source: bytes | Image.Image, reading: Reading) -> tuple[Image.Image | Raster, int]:
+def _pillow(source: bytes | Image.Image, reading: Reading) -> tuple[Image.Image | Raster, int, int]:
+    """Return the picture, its orientation and the limit of its longer side."""
     image = Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
     _check_size(image.height, image.width)
+    side = reading.longest_side(image.size)
     # JPEG can skip detail while decoding. Twice the final size leaves enough for antialiasing.
-    image.draft(None, _within(image.size, 2 * reading.max_side))
+    image.draft(None, _within(image.size, 2 * side))
     image.load()
     orientation = 1
     with suppress(Exception):  # no fault in the metadata is one of the pixels
@@ -107,12 +116,12 @@ def _pillow(source: bytes | Image.Image, reading: Reading) -> tuple[Image.Image 
     elif reading.bands:
         values = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     else:
-        return image, orientation
+        return image, orientation, side
     values = np.atleast_3d(values)
-    return Raster(values, tuple(range(values.shape[2]))), orientation
+    return Raster(values, tuple(range(values.shape[2]))), orientation, side
 
 
-def _tiff(content: bytes) -> tuple[Raster, int] | None:
+def _tiff(content: bytes, reading: Reading) -> tuple[Raster, int, int] | None:
     """Return None for palettes, CMYK, YCbCr and fewer than 8 bits, which Pillow converts."""
     import tifffile
 
@@ -135,7 +144,8 @@ def _tiff(content: bytes) -> tuple[Raster, int] | None:
     values = values[..., None] if band < 0 else np.moveaxis(values, band, -1)
     if values.ndim != 3:
         raise ValueError(f"it is a volume of {values.shape}, and no picture")
-    return Raster(values, _tiff_bands(values, is_rgb, extras), extras == [1], inverted), orientation
+    raster = Raster(values, _tiff_bands(values, is_rgb, extras), extras == [1], inverted)
+    return raster, orientation, reading.longest_side(values.shape[:2])
 
 
 def _tiff_bands(values: np.ndarray, is_rgb: bool, extras: list[int]) -> tuple[int, ...] | None:

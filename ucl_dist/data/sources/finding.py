@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ from urllib.parse import unquote
 
 from ucl_dist.config.text import parse
 from ucl_dist.data.sources.account import Account
-from ucl_dist.data.sources.folders import MAX_IMAGES, check_count
+from ucl_dist.data.sources.folders import MAX_IMAGES, check_count, natural
 from ucl_dist.data.sources.inventory import Folders, Inventory
 from ucl_dist.data.sources.items import InArrow, InParquet, InZip, Packed, contents
 from ucl_dist.data.sources.names import NO_PHOTOS, series_of, tells_of_splits
-from ucl_dist.data.sources.rows import ROLES, Row, text_of
+from ucl_dist.data.sources.rows import ROLES, SEVERAL, Row, text_of
 from ucl_dist.data.sources.tables import (
     LIST_NAME,
     LISTED_IN,
@@ -97,7 +97,22 @@ def from_lists(tables: Sequence[Table], account: Account, may_be_gone: bool = Fa
                 rows[row.item].add(row.cells or {})
         by_list[table] = listed
     _add_list_names(by_list, account)
+    _choose_lists(list(rows.values()), by_list, account)
     return list(rows.values())
+
+
+def _choose_lists(rows: list[Row], by_list: dict[Table, list[Row]], account: Account) -> None:
+    """Where lists split the same images in several ways, `train` and `test` may name the lists that count."""
+    account.split_lists = sorted({table.stem for table in by_list if table.cells}, key=natural)
+    said = {*account.keys.train, *account.keys.test}
+    shared = (SEVERAL in (row.cells or {}).get(LISTED_IN, "") for row in rows)
+    if said and said <= set(account.split_lists) and any(shared):
+        chosen = defaultdict(set)
+        for table in (table for table in by_list if table.stem in said):
+            for row in by_list[table]:
+                chosen[row.item].add(table.stem)
+        for row in (row for row in rows if LISTED_IN in (row.cells or {})):
+            row.cells = {**(row.cells or {}), LISTED_IN: SEVERAL.join(sorted(chosen[row.item])) or "other lists"}
 
 
 def _add_list_names(by_list: dict[Table, list[Row]], account: Account) -> None:
@@ -153,6 +168,7 @@ def _join(found: Found, tables: Sequence[Table], account: Account) -> None:
         account.pass_over("rows whose image is not there", (f"{name} in {table.path}" for name in absent))
         found.has_metadata |= table.name.lower().startswith("metadata.")
     _add_list_names(by_list, account)
+    _choose_lists(found.rows, by_list, account)
     if by_list and account.keys.order == "listed":
         found.rows = list({row.item: row for row in chain(*by_list.values(), found.rows)}.values())
 

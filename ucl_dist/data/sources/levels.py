@@ -1,32 +1,26 @@
 """What the levels of folders mean: splits, classes, tasks, or only where the files are kept."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
 from ucl_dist.data.sources.account import Account
-from ucl_dist.data.sources.dates import YEAR, is_date, is_part_of_date, may_be_dates, month_of
+from ucl_dist.data.sources.dates import YEAR, is_date, is_part_of_date, month_of
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.data.sources.inventory import Folders
 from ucl_dist.data.sources.names import (
-    NO_PHOTOS,
     OTHER_SPLITS,
-    REST,
     SPLITS,
-    STORAGE,
-    TASK,
+    apart_from_split,
     is_generic,
     is_split,
     series_of,
     split_in,
-    splits_among,
 )
 from ucl_dist.data.sources.rows import ROLES, PackName, Row
-from ucl_dist.runtime.errors import UserError, listing
 
-MEANINGS = {"label": "classes", "task": "tasks", "group": "groups", "split": "splits", "any": "only storage"}
 _SPLIT_WORD = re.compile(rf"(?:^|[-_. ])({'|'.join(SPLITS)})(?=$|[-_. ])", re.I)
 
 
@@ -48,6 +42,17 @@ class Place:
     def below(self) -> str:
         return self.rest[1][1] if len(self.rest) > 1 else ""
 
+    @property
+    def pack(self) -> str:
+        return next((name for name in self.folders if isinstance(name, PackName)), "")
+
+    def pattern(self, level: int) -> str:
+        """Return a pattern for the folder at a level, and for its like in the neighbours of any folders above it."""
+        depth = self.rest[level][0]
+        varying = [own for own, _ in self.rest[:level]]
+        names = ["*" if own in varying else name for own, name in enumerate(self.folders[: depth + 1])]
+        return "/".join(names) + (".*" if isinstance(self.folders[depth], PackName) else "")
+
     def give(self, role: str, value: str) -> None:
         for row in self.rows:
             setattr(row, role, value)
@@ -56,17 +61,8 @@ class Place:
 class Levels:
     """Splits are taken out first, then the folders that only wrap the rest. The next level is classes or tasks."""
 
-    def __init__(
-        self,
-        rows: Sequence[Row],
-        empty: Iterable[Folders],
-        account: Account,
-        roles: Collection[str],
-        needs_labels: bool,
-    ) -> None:
+    def __init__(self, rows: Sequence[Row], empty: Iterable[Folders], account: Account) -> None:
         self._account = account
-        self._roles = roles
-        self._needs_labels = needs_labels
         by_folder = defaultdict(list)
         for row in rows:
             by_folder[row.folders].append(row)
@@ -97,90 +93,16 @@ class Levels:
                 levels.append((depth, name))
         return levels
 
-    def as_said(self, levels: Sequence[str]) -> None:
+    def as_said(self, levels: Sequence[str], roles: Collection[str]) -> None:
         """Give each level the meaning that the user gave it."""
-        for role in (role for role in ROLES if role in levels and role in self._roles):
+        for role in (role for role in ROLES if role in self._account.roles_of_levels and role in roles):
             self._account.origins[role] = "folders"
             for place in self.places:
-                names = [name for (_, name), own in zip(place.rest, levels, strict=False) if own == role]
-                if len(names) < levels.count(role) and role != "label":
-                    raise self._stop_at_loose(place.rows, f"no folder for its {role}")
+                said = [(name, own) for (_, name), own in zip(place.rest, levels, strict=False) if role in own]
+                names = [name if own == role else apart_from_split(name)[role != "split"] for name, own in said]
                 place.give(role, "-".join(names))
         for place in self.places:
             place.rest = [one for one, role in zip_longest(place.rest, levels) if one and role in (None, "any")]
-
-    def take_splits(self, classes: Collection[str], is_lenient: bool) -> None:
-        """Names in `classes` are no splits. With `is_lenient`, nor is one such name among other names."""
-        self._descend(self.places, 0, classes, is_lenient)
-        for place in self.places:
-            for row in place.rows if place.split else []:
-                row.split = row.split or place.split
-        if any(place.split for place in self.places):
-            self._account.origins.setdefault("split", "folders and packs" if self._series else "folders")
-
-    def _descend(self, places: list[Place], level: int, classes: Collection[str], is_lenient: bool) -> None:
-        children = defaultdict(list)
-        for place in places:
-            if len(place.rest) > level:
-                children[place.rest[level][1]].append(place)
-        splits = self._splits_among(children, level, classes, is_lenient) if children else []
-        for name, own in children.items():
-            if name in splits:
-                for place in own:
-                    depth, _ = place.rest.pop(level)
-                    if split_in(place.split)[0] != split_in(name)[0] or not place.split:
-                        place.split, place.split_depth = name, depth
-            self._descend(own, level + (name not in splits), classes, is_lenient)
-
-    def _splits_among(
-        self, children: dict[str, list[Place]], level: int, classes: Collection[str], is_lenient: bool
-    ) -> list[str]:
-        """Return those of some sibling folders that are splits."""
-        keys = self._account.keys
-        said = [name for name in children if name.lower() in map(str.lower, (*keys.train, *keys.test))]
-        named = list(dict.fromkeys([*said, *splits_among(children)]))
-        if not named:
-            return []
-        others = [name for name in children if name not in named]
-        if said and REST in keys.train:
-            return named
-        outer = children[named[0]][0].split
-        if not others and outer and len(named) == 1 and split_in(outer)[0] != split_in(named[0])[0]:
-            return []  # the only class of a split
-        if not others or (said and not outer) or all(map(OTHER_SPLITS.fullmatch, others)):
-            self._check_distinct(named, said, children)
-            return [] if outer and others else list(children)
-        if outer or set(named) <= set(classes) or (is_lenient and len(named) == 1):
-            return []
-        is_leaf = all(len(place.rest) == level + 1 for own in children.values() for place in own)
-        if is_leaf and len(named) == 1 and named[0].lower() == "train" and not any(map(is_date, others)):
-            return []  # the vehicle
-        place = children[named[0]][0]
-        depth = place.rest[level][0]
-        paths = [self._path(children[name][0], level) for name in others]
-        trained = [name for name in named if split_in(name)[0] == "train"]
-        choices = [(f"If {listing(others, 2)} is no part of the data", self._account.ignoring(paths))]
-        if len(trained) == len(named):
-            choices.append(("If it is the test split", self._account.key("test", others)))
-        if not trained:
-            choices.append((f"If {named[0]} is none", self._account.ignoring([self._path(place, level)])))
-            are_classes = any(one.rest[level + 1][1] in others for one in children[named[0]] if one.rest[level + 1 :])
-            train = [REST] if are_classes else others
-            choices.append((f"If {listing(others, 2)} is for training", self._account.splitting(train, named[:1])))
-        choices += [(f"If all are {MEANINGS[role]}", self._key(place, {depth: role})) for role in ("label", "task")]
-        finding = f"{listing(named)} looks like a split, and {listing(others)} beside it like none."
-        raise self._account.stop(finding, *choices)
-
-    def _check_distinct(self, named: list[str], said: list[str], children: dict[str, list[Place]]) -> None:
-        for role in {split_in(name)[0] for name in named} - {split_in(name)[0] for name in said}:
-            same = sorted(name for name in named if split_in(name)[0] == role)
-            if len(same) > 1 and not (self._account.keys.test and role != "train"):
-                key = "train" if role == "train" else "test"
-                raise self._account.stop(
-                    f"{listing(same)} name the same split.",
-                    *((f"To take {name}", self._account.key(key, [name])) for name in same[:4]),
-                    ("To take all", self._account.key(key, same)),
-                )
 
     def keep(self, is_kept: Callable[[Row], bool]) -> None:
         for place in self.places:
@@ -224,7 +146,7 @@ class Levels:
             is_year = bool(within) and re.fullmatch(YEAR, within[-1])
             if names[: len(within)] == list(within):
                 place.rest = place.rest[len(within) - bool(is_year) :]
-            if place.head.lower() == "data" and _pack_or_folder(place):  # where a hub repository keeps its packs
+            if place.head.lower() == "data" and place.pack:  # where a hub repository keeps its packs
                 place.rest = place.rest[1:]
 
     def join_dates(self) -> None:
@@ -237,7 +159,7 @@ class Levels:
     @property
     def heads(self) -> list[str]:
         """Return the names at the first level that has no meaning yet, among the training images."""
-        training = [place for place in self.places if self._is_training(place)] or self.places
+        training = [place for place in self.places if self.is_training(place)] or self.places
         return sorted({place.head for place in training} - {""}, key=natural)
 
     def are_dates(self) -> bool:
@@ -246,228 +168,42 @@ class Levels:
         are_numbers = all(map(str.isdecimal, heads))  # of which some look like 202601 by chance
         return bool(dated) and (len(dated) == len(heads) or (2 * len(dated) >= len(heads) and not are_numbers))
 
-    def check_are_classes(self) -> None:
-        """Stop if the folders look like something else than classes."""
-        heads = self.heads
-        dated = [name for name in heads if is_date(name) and not name.isdecimal()]
-        is_fan_out = len(heads) > 16 and all(re.fullmatch("[0-9a-f]{2}", name) for name in heads)
-        is_index = all(len(one.head) == 1 and one.below.lower().startswith(one.head.lower()) for one in self.places)
-        if dated or may_be_dates(heads) or all(map(TASK.fullmatch, heads)):
-            look = f"{listing(dated or heads)} look like dates or tasks"
-        elif all(map(STORAGE.fullmatch, heads)) or ((is_fan_out or is_index) and not all(map(str.isdecimal, heads))):
-            look = f"{listing(heads)} look like folders that only store the images"
-        elif any(isinstance(place.head, PackName) for place in self.places):
-            look = f"{listing(heads)} may be classes or tasks"
-        else:
-            return
-        raise self._stop_at_head(f"{look}.", "label", "task", "any")
-
-    def check_mean_nothing(self, may_be_tasks: bool) -> None:
-        """Where a column has the labels, stop at folders or packs that may be tasks, or datasets of their own."""
-        heads = self.heads
-        are_packs = all(
-            _pack_or_folder(place) in place.folders[place.rest[0][0] :] for place in self.places if place.rest
-        )
-        are_above_splits = any(place.rest and place.rest[0][0] <= place.split_depth for place in self.places)
-        are_tasks = may_be_tasks and (self.are_dates() or all(map(TASK.fullmatch, heads)))
-        are_datasets = (are_packs or are_above_splits) and not all(map(STORAGE.fullmatch, heads))
-        if len(heads) > 1 and (are_tasks or are_datasets) and not any(map(self.follow, ROLES)):
-            finding = f"{listing(heads)} may be tasks, or datasets of their own. To take one, point at it."
-            raise self._stop_at_head(finding, "task", "any")
-
-    def check_paths_mean_nothing(self, may_be_labels: bool, may_be_tasks: bool) -> None:
-        """Stop if a list has no column for what the folders in its paths may be."""
-        origins = self._account.origins
-        if len(self.heads) < 2 or "task" in origins or all(map(STORAGE.fullmatch, self.heads)):
-            return
-        finding = f"the list has no column for what its folders {listing(self.heads)} may be."
-        if self.are_dates():
-            if may_be_tasks and self._account.keys.task is None and not self.follow("label"):
-                raise self._stop_at_head(finding, "task", "any")
-        elif may_be_labels and "label" not in origins and self._account.keys.label is None:
-            raise self._stop_at_head(finding, "label", "task", "any")
-
-    def check_agree_on_tasks(self, are_tasks: bool) -> None:
-        """Stop if image files have one task by their folders, and another by a table or by the files beside them."""
-        if len(self.heads) > 1 and (are_tasks or self.are_dates()) and not self.follow("task"):
-            raise self._account.stop(
-                f"the folders {listing(self.heads, 3)} and the column task give different tasks.",
-                ("To take the column", self._account.key("task", "task")),
-                ("To take the folders", self._account.key("task", "none")),
-            )
-
     def follow(self, role: str) -> bool:
         """Tell whether the folders sort the images just as a column does."""
         pairs = {(place.head, getattr(row, role)) for place in self.places if place.head for row in place.rows}
         pairs = {(head, value) for head, value in pairs if value}
         return bool(pairs) and len(pairs) == len({head for head, _ in pairs}) == len({value for _, value in pairs})
 
-    def reconcile_labels(self, column: str, has_precedence: bool) -> None:
-        """Files may have labels both in a table and as folders. Where they agree, the folders name the classes."""
+    def name_classes(self, column: str) -> None:
+        """Where the folders and a column agree on the labels, the folders name the classes."""
         heads = self.heads
-        if len(heads) < 2 or self.are_dates() or all(STORAGE.fullmatch(n) or TASK.fullmatch(n) for n in heads):
-            return
-        if self.follow("label") or not any(row.label for place in self.places if place.head for row in place.rows):
-            names = {row.label: place.head for place in self.places if place.head for row in place.rows if row.label}
-            labels = {row.label for place in self.places for row in place.rows}
-            if has_precedence or not (names or labels & set(heads)):
-                return
+        names = {row.label: place.head for place in self.places if place.head for row in place.rows if row.label}
+        if names or {row.label for place in self.places for row in place.rows} & set(heads):
             self._account.origins["label"] = f"folders, with which {column} agrees"
             for place in self.places:
                 for row in place.rows:
                     row.label = place.head if place.head in heads else names.get(row.label, row.label)
-        elif not has_precedence:
-            raise self._account.stop(
-                f"the folders {listing(heads, 3)} and {column} give different labels.",
-                ("To take the column", self._account.key("label", column.removeprefix("the column "))),
-                ("To take the folders", self._account.key("label", "none")),
-                *self._choices(self._first, [("split",)]),
-            )
 
-    def give(self, role: str, is_certain: bool) -> None:
-        """Make the first level the labels or the tasks, unless the next one has as good a claim."""
-        heads = self.heads
-        if not heads:
-            return
-        self.check_photos()
-        self._check_packs()
-        self._check_one_dataset(role)
-        if not is_certain:
-            self._check_next_level(role)
-        loose = [row for place in self.places if not place.rest and self._is_training(place) for row in place.rows]
-        if loose:
-            raise self._stop_at_loose(loose, f"none of the folders {listing(heads, 3)}")
-        self._account.origins[role] = "folders and packs" if self._series else "folders"
+    def give(self, role: str) -> None:
+        """Make the first level the labels or the tasks."""
+        self._account.origins[role] = self.origin
         for place in self.places:
             place.give(role, place.head)
 
-    def _is_training(self, place: Place) -> bool:
+    @property
+    def origin(self) -> str:
+        return "folders and packs" if self._series else "folders"
+
+    def is_training(self, place: Place) -> bool:
         said = [name.lower() for name in self._account.keys.train]
         return not place.split or (place.split.lower() in said if said else split_in(place.split)[0] == "train")
 
-    def check_photos(self) -> None:
-        """Stop at folders of masks or thumbnails."""
-        odd = [place for place in self.places for _, name in place.rest[:2] if re.fullmatch(NO_PHOTOS, name, re.I)]
-        names = {name for place in self.places for _, name in place.rest[:2]}
-        if odd and any(
-            is_generic(name) or name.lower() in ("rgb", "jpegimages") for name in names if name[0].isalpha()
-        ):
-            found = sorted(name for name in names if re.fullmatch(NO_PHOTOS, name, re.I))
-            raise self._account.stop(
-                f"the images in {listing(found)} seem to be masks or copies of the others.",
-                ("To leave them out", self._account.ignoring(found, anywhere=True)),
-                ("To use them too", self._key_as_it_seems(odd[0])),
-            )
-
-    def _check_packs(self) -> None:
-        kinds = {isinstance(name, PackName) for name in map(_pack_or_folder, self.places)}
-        if len(kinds) > 1 and not self.are_dates():
-            packs = sorted({name for name in map(_pack_or_folder, self.places) if isinstance(name, PackName)})
-            raise self._account.stop(
-                f"it has both image files and packs, such as {listing(packs, 3)}.",
-                ("To leave out the packs", self._account.ignoring([f"{name}.*" for name in packs], anywhere=True)),
-                ("To use both, say what the folders are", self._key_as_it_seems(self._first)),
-            )
-
-    def _check_one_dataset(self, role: str) -> None:
-        above = [place for place in self.places if place.below and place.rest[0][0] <= place.split_depth]
-        if role == "label" and above:
-            finding = f"{listing(self.heads)}: each is a dataset with its own splits. Point at one of them."
-            raise self._account.stop(finding, *self._choices(above[0], [("task", "label"), ("any", "label")]))
-
-    def _check_next_level(self, role: str) -> None:
-        """Names that come again in several folders mean something, as the classes in a folder for each domain do."""
-        parents = {(place.split, place.head, place.below) for place in self.places if place.below}
-        counts = Counter(below for _, _, below in parents)
-        again = sorted(name for name, count in counts.items() if count > 1 and not STORAGE.fullmatch(name))
-        are_days = self.are_dates() and role == "task" and all(name.isdecimal() or is_date(name) for name in again)
-        if len(again) > 1 and not are_days:
-            place = next(place for place in self.places if place.below in again)
-            readings = [("label",), ("task", "label"), ("any", "label"), ("task",), ("any", "task")]
-            raise self._account.stop(
-                f"the folders {listing(again)} come again below {listing(self.heads)}, so either level may be meant.",
-                *self._choices(place, [*readings, ("split", "label"), ("label", "split")]),
-            )
-        inner = [place for place in self.places if place.below in self.heads and place.below != place.head]
-        if role == "label" and len({place.below for place in inner}) > 1:
-            name = inner[0].head
-            choices = [
-                ("If it is no part of the data", self._account.ignoring([self._path(inner[0], 0)])),
-                ("If it is a class", self._key_as_it_seems(inner[0])),
-            ]
-            choices += [] if inner[0].split else [("If it is the test split", self._account.splitting([REST], [name]))]
-            raise self._account.stop(f"{name} holds folders that are named like the classes beside it.", *choices)
-
     def empty_heads(self) -> dict[str, Folders]:
         """Return the empty folders that lie beside the training images' classes or tasks, by name."""
-        parents = {
-            place.folders[: place.rest[0][0]] for place in self.places if place.rest and self._is_training(place)
-        }
+        parents = {place.folders[: place.rest[0][0]] for place in self.places if place.rest and self.is_training(place)}
         beside = {folders[-1]: folders for folders in self._empty if folders and folders[:-1] in parents}
         self._account.pass_over("empty folders", ("/".join(f) for f in self._empty if f))
         return {name: folders for name, folders in beside.items() if not is_split(name)}
-
-    @property
-    def _first(self) -> Place:
-        named = [place for place in self.places if place.rest]
-        return next(filter(self._is_training, named), named[0])
-
-    def _stop_at_head(self, finding: str, *roles: str) -> UserError:
-        has_labels_below = self._first.below and "label" in roles
-        readings: list[tuple[str, ...]] = [(role,) for role in roles]
-        readings += [("any", "label"), ("task", "label"), ("split", "label")] if has_labels_below else [("split",)]
-        return self._account.stop(finding, *self._choices(self._first, readings))
-
-    def _choices(self, place: Place, readings: Iterable[tuple[str, ...]]) -> list[tuple[str, str]]:
-        """Return the words and the key for those readings of the next two levels that this command can use."""
-        names = [self.heads, sorted({one.below for one in self.places} - {""}, key=natural)]
-        lacks_labels = self._needs_labels and "label" not in self._account.origins
-        choices = []
-        for reading in readings:
-            roles = ["group" if role == "task" and "group" in self._roles else role for role in reading]
-            if not {*roles} <= {*self._roles, "any"} or (lacks_labels and "label" not in roles):
-                continue
-            if "split" in roles:
-                splits = names[roles.index("split")]
-                are_numbered = any(is_date(name) or TASK.fullmatch(name) or STORAGE.fullmatch(name) for name in splits)
-                if "split" in self._account.origins or len(splits) > 4 or are_numbered or may_be_dates(splits):
-                    continue
-            cases = [f"{listing(own, 2)} are {MEANINGS[role]}" for own, role in zip(names, roles, strict=False)]
-            depths = {depth: role for (depth, _), role in zip(place.rest, roles, strict=False)}
-            choices.append((f"If {', and '.join(cases)}", self._key(place, depths)))
-        return choices
-
-    def _stop_at_loose(self, rows: Sequence[Row], where: str) -> UserError:
-        paths = sorted((row.path for row in rows), key=natural)
-        skipping = self._account.ignoring(re.sub(r"[^/]*(?=\.\w+$)", "*", path, count=1) for path in paths)
-        return self._account.stop(
-            f"{listing(paths, 3)} lies in {where}. Move each to its folder.",
-            ("To leave them out", self._account.ignoring(paths) if len(paths) < 9 else skipping),
-            ("To take all images as one task without labels", self._key(self.places[0], {})),
-        )
-
-    def _key_as_it_seems(self, place: Place) -> str:
-        is_task = "label" not in self._roles or (self.are_dates() and not self._needs_labels)
-        return self._key(place, {place.rest[0][0]: "task" if is_task else "label"})
-
-    def _key(self, place: Place, roles: dict[int, str]) -> str:
-        """Return the key that gives the levels at some depths these roles. Splits are still found by their names."""
-        is_folder = place.split_depth >= 0 and not isinstance(place.folders[place.split_depth], PackName)
-        said = {place.split_depth: "split"} if is_folder else {}
-        levels = [{**said, **roles}.get(depth, "any") for depth in range(max(roles, default=0) + 1)]
-        return self._account.key("levels", levels)
-
-    @staticmethod
-    def _path(place: Place, level: int) -> str:
-        """Return a pattern for a folder, and for its like in the neighbours of any folders above it."""
-        depth = place.rest[level][0]
-        varying = [own for own, _ in place.rest[:level]]
-        names = ["*" if own in varying else name for own, name in enumerate(place.folders[: depth + 1])]
-        return "/".join(names) + (".*" if isinstance(place.folders[depth], PackName) else "")
-
-
-def _pack_or_folder(place: Place) -> str:
-    return next((name for name in place.folders if isinstance(name, PackName)), "")
 
 
 def _is_shard(name: str, rows: list[Row]) -> bool:

@@ -36,7 +36,13 @@ MISSING = frozenset(
     {"", "-1", "-1.0", "-", "?", "na", "n/a", "#n/a", "#na", "<na>", "nan", "null", "none", "nil", "\\n"}
     | {"#value!", "#ref!", "#name?", "unlabeled", "unlabelled", "__hive_default_partition__"}
 )
+# Names for images that nobody has labelled yet.
+_UNSORTED = re.compile(
+    r"(un|not|no|to|tobe|needs?)(known|sort|label|class|classif|categor|assign|identif|tagg?|annotat|review|check)"
+    r"(l?ed|ied|y|e|i[sz]ed?|s|l?ing)?(data|images|imgs|photos|pictures)?|todo|tbd|inbox|pending|unsure|undefined"
+)
 
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(?i:{'|'.join(SPLITS)})(?![a-z])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _GLUED = re.compile(r"\b(train|training|val|validation|test|testing)(set|data|images|imgs|list)\b")
 _WRITERS_MARKS = re.compile(
@@ -55,6 +61,17 @@ def split_in(name: str) -> tuple[str, str]:
     own = words(name)
     splits = {SPLITS[word] for word in own if word in SPLITS}
     return splits.pop() if len(splits) == 1 else "", "".join(word for word in own if word not in SPLITS)
+
+
+def apart_from_split(name: str) -> tuple[str, str]:
+    """Return the word for a split in a name, and the rest as it is written: `train_Red-fox` gives train and Red-fox."""
+    found = _SPLIT_WORD.search(name)
+    return (found[0], (name[: found.start()] + name[found.end() :]).strip("-_. ")) if found else ("", name)
+
+
+def is_unsorted(name: str) -> bool:
+    """Tell whether a name such as `to_sort` or `unknown` says that its images have no label."""
+    return _UNSORTED.fullmatch(re.sub(r"[\W_]", "", name.lower())) is not None
 
 
 def tells_of_splits(name: str) -> bool:

@@ -33,7 +33,7 @@ def _read(data: Data, accounts: list[Account]) -> Catalog:
     if data.labelled or past or data.folders == "tasks":
         wanted = Wanted("tasks", is_literal=data.folders == "tasks", within=past.within if past else None)
     else:
-        wanted = Wanted(data.folders, order or (), is_cut=data.tasks is not None)
+        wanted = Wanted(data.folders, order or (), is_cut=data.tasks is not None, known=data._known_classes)
     accounts.append(Account(data.source, data.read))
     arranged = arrange(accounts[-1], wanted)
     if arranged.has_labels:
@@ -55,7 +55,7 @@ def _unlabelled(
     if not is_there(data.labelled):
         raise UserError(f"data.labelled: there is no {data.labelled}.")
     accounts.append(Account(data.labelled, data.read_labelled, "data.read_labelled"))
-    labelled = arrange(accounts[-1], Wanted("scored", order or ()))
+    labelled = arrange(accounts[-1], Wanted("scored", order or (), known=data._known_classes))
     bank, test = from_rows.by_class(labelled, data, order)
     check_classes(bank, test, list(bank), all_tested=False)
     group_of = {row.item: row.group for row in (*labelled.train, *labelled.test)}
