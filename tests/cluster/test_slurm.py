@@ -11,6 +11,7 @@ import pytest
 from tests.cli.test_commands import failing_plugin, wait_until
 from tests.tiny import CHECKOUT, PRECISE, Tiny, assert_same_run
 from tests.workflows.test_continuing import MONTHS, Photos
+from tests.workflows.test_reproduce import SMALL, sample
 from ucl_dist.cli import main
 from ucl_dist.experiments.runs import Run, find_runs
 
@@ -213,3 +214,11 @@ def test_a_flag_outranks_a_users_sbatch_variable_and_the_others_stay(cluster, ti
 def test_a_bare_srun_is_one_run(cluster, tiny):
     cluster.run("srun", "--nodes=2", sys.executable, "-m", "ucl_dist", "train", *tiny.arguments("stream.repeats=1"))
     assert Run(tiny.folder / "run").results()["world_size"] == 2
+
+
+def test_a_published_row_is_trained_and_scored_by_one_job(cluster, real):
+    output = cluster.launch("cmp_simsiam_cifar100", *SMALL, *sample(real), *CPU_JOB, "--wait")
+    [run] = find_runs([Path("runs")])
+    [scores] = run.last_evaluations()
+    assert f"This run   {scores['multi_view']['accuracy']:.2f}, from one seed" in output
+    assert "Published  30.2 ± 0.7" in output

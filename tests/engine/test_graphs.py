@@ -60,6 +60,7 @@ def test_a_gpu_with_graphs_gives_the_run_of_a_cpu(tiny, method):
         ("train.precision=bf16",),
         ("train.precision=fp16", "folder_split", "atd"),
         ("train.precision=bf16", "train.compile=true"),
+        ("train.precision=fp32", "optimizer.name=muon", "optimizer.schedule=cosine", "strategies.average.window=0.5"),
         ("train.precision=fp32", "optimizer.name=adamw", "optimizer.schedule=cosine", "optimizer.clip=0.1"),
     ],
     ids=" ".join,

@@ -76,3 +76,30 @@ def test_gradients_are_clipped_as_torch_clips_them(key):
     torch.optim.SGD(expected.parameters(), 0.5).step()
     Optimiser(Optimizer(weight_decay=0, **{key: 1}), model).step(0.5)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_muon_is_pytorchs_on_the_matrices_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Linear(6, 20)).to(memory_format=torch.channels_last)
+    spec = Optimizer(name="muon", momentum=0.95, weight_decay=0.5)
+    optimiser = Optimiser(spec, model)
+    start = [(weight.flatten(1) if weight.ndim > 1 else weight).detach().clone() for weight in model.parameters()]
+    twins = [nn.Parameter(weight.clone()) for weight in start]
+    oracles = [
+        torch.optim.Muon(twins[::2], 0.1, weight_decay=0.5, momentum=0.95, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(twins[1::2], 0.1, (0.95, 0.999), weight_decay=0),
+    ]
+    for step in range(4):
+        for weight, twin in zip(model.parameters(), twins, strict=True):
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.reshape(twin.shape).clone()
+        optimiser.step(0.1)
+        for oracle in oracles:
+            oracle.step()
+        if step == 1:
+            state = optimiser.state_dict()
+            optimiser = Optimiser(spec, model)
+            optimiser.load_state_dict(state)
+    for weight, twin, before in zip(model.parameters(), twins, start, strict=True):
+        # PyTorch's works in bf16.
+        assert (weight.reshape(twin.shape) - twin).norm() < (0.02 if twin.ndim > 1 else 1e-5) * (twin - before).norm()

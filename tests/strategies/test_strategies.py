@@ -355,3 +355,18 @@ def test_gss_scores_by_real_gradients(tiny):
         scores = run.memory.fields["gss"][5:]
         assert len(scores.unique()) == 2
         assert ((scores > 0) & (scores <= 2)).all()
+
+
+def test_average_scores_the_recent_weights_and_leaves_training_alone(tiny):
+    def floats(network):
+        return {name: x.clone() for name, x in network.state_dict().items() if x.is_floating_point()}
+
+    keys = "train.precision=fp64", "optimizer.lr=0.01"
+    with tiny.trainer(*keys) as plain:
+        states = [floats(plain.learner.backbone) for _ in range(5) if plain.run()]
+    with tiny.trainer(*keys, "strategies.average.window=1") as run:
+        run.run(5)
+        torch.testing.assert_close(floats(run.learner.backbone), states[-1], rtol=0, atol=0)
+        # A window of all steps so far gives the plain mean, of the running statistics too.
+        mean = {name: sum(state[name] for state in states) / 5 for name in states[0]}
+        torch.testing.assert_close(floats(run.learner.encoder), mean)

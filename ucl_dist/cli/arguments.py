@@ -125,6 +125,14 @@ def _train(parser: Parser) -> None:
     _cells(parser)
 
 
+def _reproduce(parser: Parser) -> None:
+    parser.epilog = "Without a name, or with only a paper's, it lists the figures and what each costs on this machine."
+    parser.add_argument("row", nargs="?", metavar="NAME", help="a published figure, such as mieb_dinov2_cifar10")
+    _overrides(parser)
+    _seeds(parser)
+    _procs(parser)
+
+
 def _check(parser: Parser) -> None:
     _config(parser)
     _plugin(parser, "a plug-in, as in the key `plugins`")
@@ -198,6 +206,7 @@ def _submit(parser: Parser) -> None:
 
 
 def _job(parser: Parser) -> None:
+    parser.add_argument("row", nargs="?", metavar="NAME", help="a published figure, as for `ucl-dist reproduce`")
     _sweep(parser)
     add = parser.add_argument
     add("--nodes", type=positive, help="default: 1")
@@ -321,7 +330,12 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None], Callable[[argparse.Name
     "check": ("hold a config and its plug-ins to the invariants, in about a minute", _check, commands.check),
     "continue": ("train a finished run on the tasks that have arrived since", _continue, commands.continue_),
     "tune": ("run each method's best cell of a validation sweep on the test split", _tune, commands.tune),
-    "submit": ("`train`, `continue`, `tune` or `eval` as Slurm jobs", _submit, commands.submit),
+    "reproduce": (
+        "train and score a paper's row, or list the rows",
+        _reproduce,
+        commands.reproduce,
+    ),
+    "submit": ("`train`, `continue`, `tune`, `eval` or `reproduce` as Slurm jobs", _submit, commands.submit),
     "plan": ("what a submission will take: steps, memory, disk and GPU hours", _plan, commands.plan),
     "status": ("show each run's state, progress and result", _status, commands.status),
     "report": ("tabulate runs by method and benchmark", _report, commands.report),
@@ -354,6 +368,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if seeds:  # `--seeds 0 1 key=value`
         options.overrides += [word for word in seeds if "=" in word]
         options.seeds = [word for word in seeds if "=" not in word]
+    if "=" in (getattr(options, "row", None) or ""):  # the name was left out
+        options.overrides = [options.row, *options.overrides]
+        options.row = None
     if hasattr(options, "cassle"):  # `RUNS... key=value`, where a folder's name may have an = too
         keys = [word for word in options.runs if "=" in word and not location(word).is_dir()]
         options.overrides = [*keys, *options.overrides]

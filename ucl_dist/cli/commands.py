@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ucl_dist.experiments.grid import Planned
     from ucl_dist.experiments.identity import Identity
     from ucl_dist.workflows.evaluate import Request
+    from ucl_dist.workflows.reproduce import Reproduction
     from ucl_dist.workflows.tune import Tuning
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,30 @@ def check(options: Namespace) -> int:
     from ucl_dist.workflows.check import check, report, small_config
 
     return 0 if report(check(small_config(options.config, options.overrides, options.plugin))) else 1
+
+
+def reproduce(options: Namespace) -> int | None:
+    from ucl_dist.reporting.published import rows
+
+    listed = [row for row in rows().values() if options.row in (None, row.paper)]
+    if listed:
+        from ucl_dist.workflows.planning.row_costs import show_rows
+
+        show_rows(listed, options.overrides)
+    elif options.procs > 1:
+        return _spawned(options)
+    else:
+        _reproduction(options).run(options.seeds)
+    return None
+
+
+def _reproduction(options: Namespace) -> "Reproduction":
+    from ucl_dist.reporting.published import row_named
+    from ucl_dist.workflows.reproduce import Reproduction
+
+    if any(getattr(options, name, None) for name in ("config", "grid", "parents", "plugin")):
+        raise UserError(f"{options.row} has its config already. Leave out -c, --grid, --from and --plugin.")
+    return Reproduction(row_named(options.row).name, options.overrides)
 
 
 def tune(options: Namespace) -> int | None:
@@ -139,11 +164,13 @@ def embed(options: Namespace) -> int | None:
 
 def submit(options: Namespace) -> int:
     from ucl_dist.cluster.resources import read_resources
-    from ucl_dist.cluster.submit import submit, submit_to_continue, submit_to_score
+    from ucl_dist.cluster.submit import submit, submit_row, submit_to_continue, submit_to_score
     from ucl_dist.workflows.continuing import Continuation
 
     resources = read_resources(vars(options), options.site)
     _check_what_goes_together(options)
+    if options.row:
+        return submit_row(_reproduction(options), options.seeds, resources, options.dry_run, options.wait)
     if options.continued:
         asked = Continuation(options.overrides, options.plugin, options.config, options.task)
         return submit_to_continue(options.continued, asked, resources, options.dry_run, options.wait)
@@ -172,6 +199,8 @@ def submit(options: Namespace) -> int:
 def _check_what_goes_together(options: Namespace) -> None:
     """Refuse the options of `submit` that its kind of work has no use for."""
     work = "--continue" if options.continued else "--eval" if options.runs else "--tune" if options.tuned else None
+    if work and options.row:
+        raise UserError(f"{work} takes no published figure's name, and {options.row} is no key=value.")
     has_presets = options.config and work != "--continue"
     if work and (has_presets or options.grid or options.parents or (options.seeds and work != "--tune")):
         raise UserError(f"{work} takes its config from the runs. Leave out -c, --from, --grid and --seeds.")
@@ -189,7 +218,7 @@ def plan(options: Namespace) -> None:
 
     resources = read_resources(vars(options), options.site)
     with redirect_stdout(sys.stderr):
-        sweep = _cells(options)
+        sweep = _reproduction(options).cells(options.seeds) if options.row else _cells(options)
     from ucl_dist.workflows.planning import costs, formats, speeds
 
     with redirect_stdout(sys.stderr):  # so that messages stay out of the JSON

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import submitit
 
 from ucl_dist.cluster.queue import outcome_file, read_outcome, work_name
 from ucl_dist.cluster.tasks import meet, slurm_ranks
+from ucl_dist.config import Config
 from ucl_dist.experiments.history import data_after_fork
 from ucl_dist.experiments.lookup import check_data
 from ucl_dist.experiments.runs import Run
@@ -22,6 +23,8 @@ from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.processes import as_rank
 from ucl_dist.runtime.signals import InterruptedRunError
 from ucl_dist.runtime.storage import file_stamp
+
+T = TypeVar("T")
 
 IDLE_STARTS = 2  # in a row that save nothing new, before a job stops requeueing itself
 
@@ -36,6 +39,7 @@ class Job:
     idle_starts: int = 0
     continued: tuple[str, dict[str, Any]] | None = None  # in place of configs: a run, and the fields of a continuation
     scored: tuple[str, dict[str, Any]] | None = None  # or a run, and the fields of a request to score it
+    reproduced: tuple[str, list[str], list[str]] | None = None  # a published row, the user's keys, and any seeds
     place: int | None = None  # in its pack
     # Whether this start has saved anything. It is set as the work goes, and a requeued job does not inherit it.
     has_advanced: Callable[[], bool] = field(default=bool, init=False)
@@ -96,6 +100,8 @@ class Job:
                 self._train(partial(continue_run, Path(run), asked), environment)
             elif self.scored:
                 self._score(*self.scored)
+            elif self.reproduced:
+                self._reproduce(configs, environment, *self.reproduced)
             else:
                 for config in configs:
                     self._train(partial(train, config, data_checked=True), environment)
@@ -112,16 +118,34 @@ class Job:
         """Score a run. Submitit's own handler requeues it, and the one probe that takes long has kept its state."""
         from ucl_dist.workflows.evaluate import Request, rescore
 
+        self._watch_scores(Run(Path(path)))
+        rescore(Run(Path(path)), Request(**{**fields, "plugins": [*map(Path, fields["plugins"])]}))
+
+    def _watch_scores(self, run: Run) -> None:
         def saved() -> set[str]:
-            return {file_stamp(file) for file in Run(Path(path)).store.glob("[!.]*")}
+            return {file_stamp(file) for file in run.store.glob("[!.]*")}
 
         before = saved()
         self.has_advanced = lambda: saved() != before
-        rescore(Run(Path(path)), Request(**{**fields, "plugins": [*map(Path, fields["plugins"])]}))
 
-    def _train(self, train: Callable[..., object], environment: submitit.JobEnvironment) -> None:
+    def _reproduce(
+        self, configs: list[Config], environment: submitit.JobEnvironment, name: str, keys: list[str], seeds: list[str]
+    ) -> None:
+        """Without configs, the row scores a published backbone."""
+        from ucl_dist.workflows.reproduce import Reproduction
+        from ucl_dist.workflows.training import train
+
+        asked = Reproduction(name, keys)
+        if not configs:
+            asked.run(seeds)
+        for config in configs:
+            run = self._train(partial(train, config, data_checked=True), environment)
+            self._watch_scores(run)
+            asked.show([asked.score(run)])
+
+    def _train(self, train: Callable[..., T], environment: submitit.JobEnvironment) -> T:
         try:
-            train(own_process=True)
+            return train(own_process=True)
         except InterruptedRunError as stop:
             if stop.signal != signal.SIGUSR2:
                 raise
@@ -131,3 +155,4 @@ class Job:
             self.has_advanced = lambda: advanced
             print(f"Saved at step {stop.steps}; requeueing.", flush=True)
             signal.raise_signal(signal.SIGUSR2)  # now to the handler of Submitit, or of a pack, which exits
+            raise

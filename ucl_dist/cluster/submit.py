@@ -40,10 +40,11 @@ from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import locked
 from ucl_dist.runtime.storage import digest
 from ucl_dist.workflows.continuing import Continuation
-from ucl_dist.workflows.evaluate import Request, runs_to_score
+from ucl_dist.workflows.evaluate import Request, backbone_config, runs_to_score
 from ucl_dist.workflows.planning import room, speeds
 from ucl_dist.workflows.planning.costs import Hardware, Plan, Planner
 from ucl_dist.workflows.planning.formats import short_form
+from ucl_dist.workflows.reproduce import Reproduction
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +56,21 @@ REQUEUES = 10_000  # Submitit's default of 3 would end a long run
 PYTHON = f"{shlex.quote(sys.executable)} -P"
 
 
-def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str], dry_run: bool, wait: bool) -> int:
-    """`local` is the command that does the same without Slurm."""
+def submit(
+    sweep: Sequence[Planned],
+    resources: Resources,
+    local: Sequence[str],
+    dry_run: bool,
+    wait: bool,
+    row: Reproduction | None = None,
+) -> int:
+    """`local` is the command that does the same without Slurm. The jobs of a `row` go on to score their runs."""
     home = _home(local, dry_run)
     checks = Checks(resources.gpus_per_node > 0)
     todo = []
     for planned in sweep:
         done = checks.finished(planned.config)
-        if done:
+        if done and not row:
             run, results = done
             log.info("Finished: %s  %s", run.path, one_line(results))
         else:
@@ -71,13 +79,29 @@ def submit(sweep: Sequence[Planned], resources: Resources, local: Sequence[str],
         return 0
     plans = _show_costs(todo, resources, checks)
     needs = [plan.host_gib for plan in plans if plan.host_gib]
-    submission = Submission(home, resources, checks, max(needs) if len(needs) == len(plans) else None)
+    submission = Submission(home, resources, checks, max(needs) if len(needs) == len(plans) else None, row)
     if dry_run:
         print(submission.scripts(todo), end="")
         return 0
     with locked(home / ".lock"):
         tickets = submission.send(todo)
     return follow(tickets) if wait else 0
+
+
+def submit_row(asked: Reproduction, seeds: Sequence[str], resources: Resources, dry_run: bool, wait: bool) -> int:
+    """Submit a published row. Each job's log ends with its figure beside the paper's."""
+    local = ["ucl-dist", "reproduce", asked.name, *asked.overrides, *(["--seeds", *seeds] if seeds else [])]
+    if asked.row.table.trains:
+        return submit(asked.cells(seeds), resources, local, dry_run, wait, asked)
+    home = _home(local, dry_run)
+    backbone_config([], asked.request())  # so that a mistake is told now, and the weights are downloaded here
+    submission = Submission(home, resources, Checks(resources.gpus_per_node > 0), room.host_need(0, None) / 2**30)
+    if dry_run:
+        print(submission.script(build=False, after=[]), end="")
+        return 0
+    with locked(home / ".lock"):
+        ticket = submission.send_backbone_row(asked, seeds)
+    return follow([ticket]) if wait else 0
 
 
 def submit_to_continue(path: Path, asked: Continuation, resources: Resources, dry_run: bool, wait: bool) -> int:
@@ -151,8 +175,11 @@ def _show_costs(runs: Sequence[Planned], resources: Resources, checks: Checks) -
 class Submission:
     """The jobs of one command, which share a folder with their logs and their copy of the code."""
 
-    def __init__(self, home: Path, resources: Resources, checks: Checks, host_gib: float | None) -> None:
+    def __init__(
+        self, home: Path, resources: Resources, checks: Checks, host_gib: float | None, row: Reproduction | None = None
+    ) -> None:
         """`host_gib` is the memory that one process of a run on a GPU needs."""
+        self._row = row
         self._host_gib = host_gib if resources.leaves_memory_open else None
         self._home = home
         self._resources = resources
@@ -194,6 +221,16 @@ class Submission:
         fields = {**asdict(asked), "overrides": overrides, "plugins": plugins}
         job = Job([], str(self._folder), continued=(str(run.path), fields))
         [ticket] = self._sbatch({key: (job, {"label": f"continue {run.path}", "experiment": None})}, False, [])
+        return ticket
+
+    def send_backbone_row(self, asked: Reproduction, seeds: Sequence[str]) -> Ticket:
+        key = f"reproduce-{digest([repr(asked), seeds])[:16]}"
+        queued = self._queued(key, Queue())
+        if queued:
+            return queued
+        overrides, _ = self._frozen(asked.overrides, [])
+        job = Job([], str(self._folder), reproduced=(asked.name, overrides, list(seeds)))
+        [ticket] = self._sbatch({key: (job, {"label": f"reproduce {asked.name}", "experiment": None})}, False, [])
         return ticket
 
     def send_to_score(self, runs: Sequence[Run], request: Request) -> list[Ticket]:
@@ -279,7 +316,8 @@ class Submission:
         first = cells[0]
         of_run = {"label": first.name, "experiment": experiment(first.config), "choices": first.label}
         of_build = {"label": f"shards in {shard_folder(first.config.data)}", "experiment": None}
-        return Job(configs, str(self._folder), build), of_build if build else of_run
+        row = (self._row.name, list(self._row.overrides), list[str]()) if self._row else None
+        return Job(configs, str(self._folder), build, reproduced=row), of_build if build else of_run
 
     def _sbatch(self, work: dict[str, tuple[Job, dict[str, Any]]], build: bool, after: Sequence[str]) -> list[Ticket]:
         """Tickets are saved array by array, so a refusal loses none of the jobs that were accepted."""

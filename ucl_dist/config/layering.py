@@ -6,7 +6,7 @@ these does the order of naming matter.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +38,8 @@ class Stack:
         self.tree: Tree = {}
         self.sources: dict[str, Layer] = {}
         self.notes: list[str] = []  # what the user should hear of
+        self.replacers: dict[str, Layer] = {}  # for each section, the last preset that put it back to its defaults
+        self.overridden: dict[str, tuple[str, Any]] = {}  # the method and its value, for keys that a benchmark fixes
 
     def value(self, key: str) -> Any:
         return flatten(self.tree).get(key, DEFAULTS.get(key))
@@ -97,10 +99,22 @@ class Stack:
             keys.pop(word, None)
         for section in keys.pop("replaces", []):
             self.clear(section)
+            self.replacers[section] = layer
         (self._lower if layer.kind == "sizes" else self.set)(keys, layer)
         for condition, further in conditional.items():
             if _holds(condition, {**setting, **{key: self.value(key) for key in SO_FAR}}):
                 self.add_preset(layer, setting, further)
+
+    def fix(self, layer: Layer, methods: Mapping[str, str]) -> None:
+        """Set what a benchmark fixes, and note where a method had another value.
+
+        `methods` gives, for each of their layers, the preset that the user named.
+        """
+        for key in flatten(layer.keys):
+            owner = self.sources.get(key) or self.replacers.get(key.partition(".")[0])
+            if owner and owner.name in methods:
+                self.overridden[key] = methods[owner.name], self.value(key)
+        self.set(layer.keys, layer)
 
     def _section_of(self, key: str) -> tuple[Tree, str]:
         *parents, name = key.split(".")
@@ -134,12 +148,13 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
     adapting = adapting_presets(benchmarks) if weights and not objectives and not has_own else []
     others = [item for item in items if item in of_plugins or (item in methods and item not in objectives)]
     fixed = _fixed_in(records[-1]) if records else _fixed_by(benchmarks)
-    below = [*_layers(benchmarks), *records, *_layers([*objectives, *adapting, *others])]
-    above = [*fixed, *([weights] if weights else [])]
+    chosen_methods = [*objectives, *adapting, *others]
+    below = [*_layers(benchmarks), *records, *_layers(chosen_methods)]
+    above = [weights] if weights else []
     sizes = _layers([name for name in presets if kind(name) == "sizes"])
 
     setting = {**{key: DEFAULTS[key] for key in SETTING}, "pretrained": weights is not None}
-    for layer in (*below, *above, *files, *typed):
+    for layer in (*below, *fixed, *above, *files, *typed):
         setting.update((key, value) for key, value in flatten(layer.keys).items() if key in SETTING)
 
     stack = Stack()
@@ -152,6 +167,9 @@ def stacked(named: Iterable[str | Layer], overrides: Sequence[str], weights: Lay
         parents = [heir.parent for heir in heirs]
         is_named = presets.count(str(layer.parent)) > parents.count(layer.parent)
         stack.hand_over(layer, keeps_parent=is_named or layer.parent in parents[place + 1 :])
+    named_as = {layer.name: _layers([one])[-1].name for one in chosen_methods for layer in _layers([one])}
+    for layer in fixed:
+        stack.fix(layer, named_as)
     for layer in above:
         stack.add_preset(layer, setting)
     of_presets = stack.value("objective.name")

@@ -216,8 +216,8 @@ class Memory(Section):
 
 
 class Optimizer(Section):
-    name: Literal["sgd", "lars", "adamw"] = "sgd"
-    """SGD with momentum, the same inside clipped LARS, or AdamW."""
+    name: Literal["sgd", "lars", "adamw", "muon"] = "sgd"
+    """SGD with momentum, the same inside clipped LARS, AdamW, or Muon for matrices with AdamW for the rest."""
     lr: Positive = 0.03
     """The learning rate. It is never scaled by batch size or process count."""
     head_lr: Positive | None = None
@@ -225,9 +225,9 @@ class Optimizer(Section):
     relative_lr: Positive | None = None
     """AdamW: the rate of each of the backbone's tensors is at most this times its root mean square."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """SGD's momentum, or AdamW's first beta. Its second is 0.999."""
+    """SGD's or Muon's momentum, and AdamW's first beta. Its second is 0.999."""
     weight_decay: Weight = 1e-4
-    """LARS and AdamW leave biases and normalisation layers undecayed; SGD decays everything."""
+    """LARS, AdamW and Muon leave biases and normalisation layers undecayed; SGD decays everything."""
     eta: Positive = 0.005
     """LARS's trust coefficient."""
     clip: Positive | None = None
@@ -294,7 +294,7 @@ class Config(Section):
     """The folder for runs that have no `run_dir`. Default: `./runs`."""
     plugins: tuple[Location, ...] = ()
     """Python files with objectives, strategies and other [parts of your own](extending.md)."""
-    paper: Literal["cassle", "budget"] | None = None
+    paper: Literal["cassle", "budget", "cmp"] | None = None
     """A benchmark sets this. Methods' presets then take that paper's settings, and tables its name."""
     data: Data = Data()
     stream: Stream = Stream()

@@ -1,4 +1,4 @@
-"""SGD with momentum, alone or inside clipped LARS, or AdamW, at a rate that is a function of the step."""
+"""SGD with momentum, alone or inside clipped LARS, AdamW, or Muon, at a rate that is a function of the step."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_dist.config.schema import Optimizer
+from ucl_dist.engine import muon
 from ucl_dist.engine.graphs.library import Graphs
 
 MOMENTUM = "momentum_buffer"
@@ -28,7 +29,11 @@ def learning_rate(spec: Optimizer, done: int, total: int) -> float:
 class Optimiser:
     """Updates whichever of a model's parameters have a gradient. Its state is kept by parameter name."""
 
-    def __init__(self, spec: Optimizer, model: nn.Module, graphs: Graphs | None = None) -> None:
+    def __init__(
+        self, spec: Optimizer, model: nn.Module, graphs: Graphs | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` is that of Muon's matrix products. Default: that of the weights."""
+        self._dtype = dtype
         self._spec = spec
         self._model = model
         self._graphs = graphs
@@ -49,7 +54,7 @@ class Optimiser:
         groups = [{"params": params, "pace": pace, "weight_decay": decay} for (pace, decay), params in alike.items()]
         self.inner: torch.optim.Optimizer = (
             torch.optim.AdamW(groups, spec.lr, (spec.momentum, 0.999), fused=True)
-            if spec.name == "adamw"
+            if spec.name in ("adamw", "muon")
             else torch.optim.SGD(groups, spec.lr, spec.momentum, fused=True)
         )
         self.inner.state.update({p: earlier[p] for p in self._weights if p in earlier})
@@ -60,7 +65,7 @@ class Optimiser:
         return 1.0 if spec.head_lr is None or name.startswith("backbone.") else spec.head_lr / spec.lr
 
     def _decay(self, parameter: Tensor) -> float:
-        """LARS applies its own."""
+        """LARS and Muon apply their own."""
         name = self._spec.name
         return self._spec.weight_decay if name == "sgd" or (name == "adamw" and parameter.ndim > 1) else 0.0
 
@@ -69,7 +74,9 @@ class Optimiser:
         for weight in weights:
             if self.inner.state[weight]:
                 continue
-            if self._spec.name == "adamw":
+            if self._spec.name == "muon" and weight.ndim > 1:
+                self.inner.state[weight] = {MOMENTUM: torch.zeros_like(weight)}
+            elif self._spec.name in ("adamw", "muon"):
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
                 self.inner.state[weight] = {"step": weight.new_zeros((), dtype=torch.float32), **moments}
             elif self._spec.momentum:
@@ -112,11 +119,25 @@ class Optimiser:
         for group in self.inner.param_groups:
             group["lr"] = rate = lr * group["pace"]
             group["capturable"] = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
+            matrices = [weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1]
             if self._spec.name == "lars":
-                self._clip([weight for weight in group["params"] if weight.grad is not None and weight.ndim > 1], rate)
+                self._clip(matrices, rate)
+            if self._spec.name == "muon":
+                self._take_muons_step(matrices, rate)
         with self._limiting_relative_steps():
             self.inner.step()
         return weights[0].new_empty(0)
+
+    def _take_muons_step(self, weights: list[Tensor], lr: float | Tensor) -> None:
+        """Move them with Nesterov's momentum, and use up their gradients. AdamW then moves the other weights."""
+        spec = self._spec
+        for weight in weights:
+            gradient = cast(Tensor, weight.grad)
+            momentum = self.inner.state[weight][MOMENTUM].lerp_(gradient, 1 - spec.momentum)
+            muon.move(
+                weight, gradient.lerp(momentum, spec.momentum), lr, spec.weight_decay, self._dtype or weight.dtype
+            )
+            weight.grad = None
 
     def _limit_norms(self) -> None:
         spec = self._spec

@@ -73,7 +73,7 @@ class Trainer:
         self.memory = Memory(learner.config, learner.policy)
         place(learner, self.ranks.device, self.ranks.dtype)
         learner.settle()
-        self.optimiser = Optimiser(learner.config.optimizer, learner, encoding.graphs)
+        self.optimiser = Optimiser(learner.config.optimizer, learner, encoding.graphs, encoding.ranks.compute_dtype)
         self._scaler = self.ranks.accelerator.scaler
         self.compiled: CompiledBackbone | None = None
         self._network: nn.Module | None = None

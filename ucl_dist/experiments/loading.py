@@ -113,9 +113,29 @@ def _resolve(named: Sequence[str | Layer], overrides: Sequence[str], left_off: C
         for patch in registry.patches(config)
     ]
     stack.notes += registry.cautions(config)
+    stack.notes += _overridden(stack, unused)
     config = _with_the_users_changes(_in_its_folder(config, stack), stack)
     ignored = departing & by_user
     return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, ignored, stack.notes, written)
+
+
+def _overridden(stack: Stack, unused: Collection[str]) -> list[str]:
+    """Say which of the named methods' own settings the benchmark has replaced."""
+    lines: dict[str, list[str]] = {}
+    for key, (method, own) in stack.overridden.items():
+        source = stack.sources.get(key)
+        old, new = _as_typed(own), _as_typed(stack.value(key))
+        if source and source.kind in ("benchmarks", "record") and key not in unused and old != new:
+            heading = f"{source.name} overrides settings of {method}. To keep one, set it on the command line."
+            lines.setdefault(heading, []).append(f"  {key}={new}, in place of {old}")
+    return ["\n".join([heading, *own_lines]) for heading, own_lines in lines.items()]
+
+
+def _as_typed(value: Any) -> str:
+    """Write a preset's text and a schema's default alike."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_as_typed, value))}]"
+    return "null" if value is None else str(value).lower().removesuffix(".0")
 
 
 def _plugins_among(named: Sequence[str | Layer], overrides: Sequence[str]) -> tuple[Path, ...]:

@@ -1,11 +1,19 @@
-"""The papers' own figures, for runs that have a paper's full settings."""
+"""The published figures that we carry. Each file in `papers` is one table, of methods by datasets."""
 
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
 
+from ucl_dist.config.section import Section
+from ucl_dist.config.text import parse_tree
 from ucl_dist.evaluation.records import Keys, Results
 from ucl_dist.experiments.identity import (
     ENCODING,
     FINGERPRINT,
+    IMAGES,
+    OF_PROTOCOLS,
     SCORER,
     TASKS,
     Identity,
@@ -13,119 +21,176 @@ from ucl_dist.experiments.identity import (
     differences,
     experiment,
     scoring_keys,
+    seeded,
 )
-from ucl_dist.experiments.loading import load_config
+from ucl_dist.experiments.loading import resolve
+from ucl_dist.experiments.registry import Registry
+from ucl_dist.runtime.errors import unknown
+from ucl_dist.runtime.storage import read_text
 
-CASSLE = "cassle_linear"
-CASSLE_SETTING = {"epochs": 100}
-SPLITS = ("cifar10_split", "cifar100_split", "tinyimagenet_split")
-# Cheng et al., Tables 1 and 3: accuracy and forgetting on each of SPLITS, means of three runs.
-CHENG = """
-supervised            82.87 14.26  61.08 31.23  53.10 33.15
-supervised+pnn        82.74 -      66.05 -      64.38 -
-supervised+si         85.18 11.39  63.58 27.98  44.96 26.29
-supervised+agem       82.41 13.82  59.81 30.08  60.45 24.94
-supervised+gss        89.49 7.50   70.78 21.28  70.96 14.76
-supervised+der        91.35 5.65   79.52 12.80  68.03 17.74
-supervised+multitask  97.77 -      93.89 -      91.79 -
-simsiam               90.11 5.42   75.42 10.19  71.07 9.48
-simsiam+pnn           90.93 -      66.58 -      62.15 -
-simsiam+si            92.75 1.81   80.08 5.54   72.34 8.26
-simsiam+der           91.22 4.63   77.27 9.31   71.90 8.36
-simsiam+lump          91.00 2.92   82.30 4.71   76.66 3.54
-simsiam+atd           91.27 5.02   78.59 8.74   73.99 7.02
-simsiam+lump+atd      91.79 1.84   82.52 3.18   76.91 3.00
-simsiam+multitask     95.76 -      86.31 -      82.89 -
-simsiam+der+atd       91.52 3.23
-simsiam+cassle        91.23 2.74
-simsiam+cassle+atd    91.35 1.72
-barlow                87.72 4.08   71.97 9.45   66.28 8.89
-barlow+pnn            87.52 -      57.93 -      48.70 -
-barlow+si             90.21 2.03   75.04 7.43   56.96 17.04
-barlow+der            88.67 2.41   73.48 7.98   68.56 7.87
-barlow+lump           90.31 1.13   80.24 3.53   72.17 2.43
-barlow+atd            89.38 3.21   75.65 7.80   70.71 6.95
-barlow+lump+atd       91.28 1.93   80.79 3.21   74.75 2.38
-barlow+multitask      95.48 -      87.16 -      82.42 -
-"""
-# Imai et al., supplement, Table 6: Seq-ImageNet-100 by the weight of the coding rate.
-IMAI = {1.0: 25.81, 0.0: 23.19}
-# Fini et al.: linear accuracy with CaSSLe, on each of CASSLES.
-CASSLES = ("cifar100_cassle", "imagenet100_cassle")
-FINI = {"byol": (62.2, 66.4), "barlow": (60.4, 68.2), "simclr": (58.3, 68.0), "vicreg": (53.6, 64.8)}
-# Stream and test images of the whole datasets.
-IMAGES = {
-    **dict.fromkeys(("cifar10_split", "cifar100_split", "cifar100_cassle"), (50_000, 10_000)),
-    "tinyimagenet_split": (50_000, 5000),
-    "imagenet100_seq": (120_000, 5000),
-    "imagenet100_cassle": (126_689, 5000),
-}
-# What may differ from the presets in a run that still has the paper's settings.
-FREE = {"seed", "train.precision", TASKS, ENCODING, FINGERPRINT, SCORER, "eval.linear"}
+PAPERS = Path(__file__).with_name("papers")
+MEASURED = Path(__file__).with_name("measured.yaml")
+# What may differ from a row's config in a run that still has the paper's settings.
+FREE = {"train.precision", TASKS, ENCODING, FINGERPRINT, IMAGES, SCORER, *OF_PROTOCOLS}
+
+
+class Settings(Section):
+    """What a table, one of its datasets or one of its methods adds to a row."""
+
+    words: tuple[str, ...] = ()  # presets and key=value. A method without any has the presets of its name
+    departures: tuple[str, ...] = ()  # names of the table's notes
+    protocol: str | None = None
+    scoring: tuple[str, ...] = ()  # keys with which the last encoder is scored again, as by `ucl-dist eval`
+
+
+class Dataset(Settings):
+    images: dict[str, int]  # in the `stream`, the `bank` or the `test` split, when the whole dataset is there
+    scored_on: str | None = None  # as `--on`
+    similar: str | None = None  # another protocol, beside which reports also show the figure
+
+
+class Method(Settings):
+    published: tuple[str, ...] = ()  # for each dataset in turn: ACCURACY, with ± DEVIATION or (FORGETTING)
+
+
+class Table(Settings):
+    source: str
+    trains: bool = True  # otherwise a published backbone is scored
+    notes: dict[str, str]
+    datasets: dict[str, Dataset]
+    methods: dict[str, Method]
+
+
+class Measured(Section):
+    """What `ucl-dist reproduce` gave us at full size."""
+
+    accuracies: tuple[float, ...]  # one for each seed
+    words: tuple[str, ...] = ()  # the keys that were added to the command
 
 
 @dataclass(frozen=True)
 class Published:
     accuracy: float
     forgetting: float | None
-    note: str  # the source, and how its protocol is known to differ
+    note: str  # the source, and how our protocol is known to differ
 
 
-def cheng(benchmark: str, method: str) -> Published | None:
-    rows = {name: figures for name, *figures in map(str.split, CHENG.strip().splitlines())}
-    figures = rows.get(method, [])[2 * SPLITS.index(benchmark) :]
-    if not figures:
-        return None
-    notes = ["Cheng et al., 2024"]
-    if "atd" in method:
-        notes.append("they give no lambda, cosine scale or output count, so those are ours")
-    elif "cassle" not in method:
-        notes.append(
-            "their baselines appear to be Madaan et al.'s, at batch 256 and rate 0.03, with forgetting over all T tasks"
-        )
-    if "pnn" in method:
-        notes.append("the width of their columns is unknown")
-    if benchmark == "tinyimagenet_split":
-        notes.append("their 100 classes may be others")
-    return Published(float(figures[0]), None if figures[1] == "-" else float(figures[1]), "; ".join(notes))
+@dataclass(frozen=True)
+class Row:
+    """One figure of a paper, with the command that gives it."""
+
+    paper: str
+    method: str
+    dataset: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.paper}_{self.method}_{self.dataset}".replace("+", "_")
+
+    @property
+    def table(self) -> Table:
+        return tables()[self.paper]
+
+    @property
+    def column(self) -> Dataset:
+        return self.table.datasets[self.dataset]
+
+    @property
+    def _line(self) -> Method:
+        return self.table.methods[self.method]
+
+    @property
+    def _words(self) -> list[str]:
+        return [*self.column.words, *(self._line.words or self.method.split("+")), *self.table.words]
+
+    @property
+    def presets(self) -> list[str]:
+        return [word for word in self._words if "=" not in word]
+
+    @property
+    def keys(self) -> list[str]:
+        return [word for word in self._words if "=" in word]
+
+    @property
+    def scoring(self) -> list[str]:
+        return [*self.table.scoring, *self.column.scoring]
+
+    @property
+    def protocol(self) -> str:
+        return self.column.protocol or str(self.table.protocol)
+
+    @property
+    def departures(self) -> list[str]:
+        return [self.table.notes[name] for one in (self._line, self.column, self.table) for name in one.departures]
+
+    @property
+    def figure(self) -> str | None:
+        """Return the figure as the paper prints it. Our own method has a row, and no figure."""
+        return dict(zip(self.table.datasets, self._line.published, strict=False)).get(self.dataset)
+
+    @property
+    def published(self) -> Published | None:
+        found = re.fullmatch(r"([\d.]+)(?: ± [\d.]+| \(([\d.]+)\))?", self.figure or "")
+        note = " ".join([f"{self.table.source}.", *self.departures]).removesuffix(".")
+        return found and Published(float(found[1]), float(found[2]) if found[2] else None, note)
+
+    @property
+    def measured(self) -> Measured | None:
+        return _measured().get(self.name)
+
+    def missing_images(self, counts: Mapping[str, int]) -> dict[str, int]:
+        """Return the whole dataset's count for each split of which there is another number in `counts`."""
+        return {split: whole for split, whole in self.column.images.items() if counts.get(split, whole) != whole}
+
+    @cached_property
+    def _scored_run(self) -> tuple[Keys, Keys | None]:
+        """Return the keys of the row's run with its final scoring, and the setting of its protocol."""
+        config = resolve(self.presets, [*self.keys, *self.scoring]).config
+        protocol = Registry(()).protocols(config).get(self.protocol)
+        return {**experiment(config), **scoring_keys(config)}, protocol and protocol.setting
+
+    def is_run(self, identity: Identity, setting: Keys | None) -> bool:
+        """Return whether a run has this row's settings. `identity` also holds the scoring."""
+        keys, own = self._scored_run
+        changed = {key for key in differences(keys, identity) if not key.startswith("eval.options.")}
+        return changed <= FREE | seeded(identity) and (not setting or setting == own)
 
 
-def fini(benchmark: str, method: str, protocol: str) -> Published | None:
-    objective, _, strategies = method.partition("+")
-    if objective not in FINI or strategies != "cassle":
-        return None
-    notes = ["Fini et al., 2022"]
-    if benchmark == "cifar100_cassle":
-        notes.append("their code trains the classifier beside the encoder, by SGD")
-    elif protocol != CASSLE:
-        notes.append(f"their probe is {CASSLE}")
-    return Published(FINI[objective][CASSLES.index(benchmark)], None, "; ".join(notes))
+@cache
+def tables() -> dict[str, Table]:
+    return {path.stem: Table(**parse_tree(read_text(path), path.name)) for path in sorted(PAPERS.glob("*.yaml"))}
+
+
+@cache
+def _measured() -> dict[str, Measured]:
+    return {name: Measured(**entry) for name, entry in parse_tree(read_text(MEASURED), MEASURED.name).items()}
+
+
+@cache
+def rows() -> dict[str, Row]:
+    def of(paper: str, table: Table) -> Iterator[Row]:
+        for name, method in table.methods.items():
+            datasets = list(table.datasets)[: len(method.published) or None]
+            yield from (Row(paper, name, dataset) for dataset in datasets)
+
+    return {row.name: row for paper, table in tables().items() for row in of(paper, table)}
+
+
+def row_named(name: str) -> Row:
+    if name not in rows():
+        raise unknown("published figure", name, rows())
+    return rows()[name]
 
 
 def published_for(identity: Identity, results: Results, protocol: str, setting: Keys | None = None) -> Published | None:
-    """`identity` also holds the scoring."""
-    benchmark = benchmark_name(identity)
-    method = identity.method
-    images = results["images"]
-    if protocol == CASSLE and setting not in (None, CASSLE_SETTING):
-        return None
-    if results["class_list"] or (sum(images["stream"]), images["test"]) != IMAGES.get(benchmark):
-        return None
-    if benchmark in (*SPLITS, *CASSLES):
-        figure = cheng(benchmark, method) if benchmark in SPLITS else fini(benchmark, method, protocol)
-        presets = method.split("+")
-        keys = []
-    else:
-        weight = identity.get("objective.tcr_weight", -1)
-        if weight not in IMAI:
-            return None
-        figure = Published(
-            IMAI[weight], None, "Imai et al., 2024, supplement; it does not state its evaluation protocol"
-        )
-        presets = []
-        keys = [f"objective.tcr_weight={weight}"]
-    if figure is None:
-        return None
-    paper = load_config([benchmark, *presets], keys)
-    same = differences({**experiment(paper), **scoring_keys(paper)}, identity).keys() <= FREE
-    return figure if same and protocol.removeprefix("cassle_") == paper.eval.headline else None
+    """Return the figure of the row that a run reproduces on its own data. `identity` also holds the scoring."""
+    counts = {"stream": sum(results["images"]["stream"]), "test": results["images"]["test"]}
+    for row in rows().values():
+        column = row.column
+        is_alike = column.words[:1] == (benchmark_name(identity),) and protocol in (row.protocol, column.similar)
+        if is_alike and not results["class_list"] and not row.missing_images(counts) and row.is_run(identity, setting):
+            figure = row.published
+            if figure and protocol != row.protocol:
+                return Published(figure.accuracy, figure.forgetting, f"{figure.note}. Their probe is {row.protocol}")
+            return figure
+    return None

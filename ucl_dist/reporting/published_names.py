@@ -20,7 +20,7 @@ DATASETS = {
     **{"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "core50": "CORe50", "domainnet": "DomainNet"},
     **{"imagenet100": "ImageNet-100", "imagenet1k": "ImageNet-1k", "tinyimagenet": "Tiny-ImageNet"},
 }
-STREAMS = {"seq": "Seq-{}", "split": "Split {}", "cassle": "{}", "budget": "Online {}"}
+STREAMS = {"seq": "Seq-{}", "split": "Split {}", "cassle": "{}", "budget": "Online {}", "cmp": "CMP's Split {}"}
 VARIANTS = {"data": ", data-incremental", "bl": ", blurred", "im": ", imbalanced", "iid": ", i.i.d."}
 PROTOCOLS = {"all_classes": "all-class", "seen_classes": "seen-class", "within_task": "within-task"}
 PROTOCOLS["cassle_linear"] = "CaSSLe's linear"

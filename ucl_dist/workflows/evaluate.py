@@ -124,8 +124,8 @@ def rescore(run: Run, request: Request) -> EncoderScores:
     return _publish(scores, run.path, data)
 
 
-def score_backbone(presets: Sequence[str], request: Request) -> EncoderScores:
-    """Score a backbone that belongs to no run. The scores are kept in the `evaluations` folder of the runs' folder."""
+def backbone_config(presets: Sequence[str], request: Request) -> Config:
+    """Return the config under which a backbone that belongs to no run is scored."""
     typed = {word.partition("=")[0] for word in request.overrides}
     if not presets and not (request.on and typed & {"model.backbone", "model.weights"}):
         raise UserError("Name a run, or a backbone and a dataset, as in: model.backbone=timm/resnet18 --on cifar100")
@@ -136,10 +136,14 @@ def score_backbone(presets: Sequence[str], request: Request) -> EncoderScores:
     )
     benchmark = [] if any(kind(name) in ("benchmarks", "file") for name in presets) else ["folder_seq"]
     resolved = resolve([*benchmark, *presets], [*own, *request.overrides], plugins=request.plugins)
-    accept(
-        [replace(resolved, notes=[note for note in resolved.notes if "objective" not in note])]
-    )  # nothing is trained
-    config = request.with_protocols(resolved.config)
+    notes = [note for note in resolved.notes if "objective" not in note]  # nothing is trained
+    accept([replace(resolved, notes=notes)])
+    return request.with_protocols(resolved.config)
+
+
+def score_backbone(presets: Sequence[str], request: Request) -> EncoderScores:
+    """Score a backbone that belongs to no run. The scores are kept in the `evaluations` folder of the runs' folder."""
+    config = backbone_config(presets, request)
     home = config.runs_dir or RUNS.absolute()
     network = Learner(config, Registry(config.plugins), classes=2, tasks=1).encoder
     with opened(None, config, own_data=False) as data:
