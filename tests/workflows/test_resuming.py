@@ -143,7 +143,7 @@ def test_a_pickle_is_never_loaded(tmp_path):
 
 def test_a_later_format_is_refused(tiny):
     run = tiny.train("train.stop_after=2")
-    with patch.object(checkpoints, "FORMAT", 1), pytest.raises(UserError, match=r"format 5.*Upgrade"):
+    with patch.object(checkpoints, "FORMAT", 1), pytest.raises(UserError, match=r"format 6.*Upgrade"):
         tiny.train()
     assert len(stored(run)) == 1
 

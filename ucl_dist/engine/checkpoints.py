@@ -17,7 +17,7 @@ from ucl_dist.runtime.storage import check_format, file_digest, replacing, writi
 
 log = logging.getLogger(__name__)
 
-FORMAT = 5  # 4 added an encoder's description, and 5 its map and the verdicts of updates
+FORMAT = 6  # 4 added an encoder's description, 5 its map and the verdicts of updates, and 6 `keep_panoramas`
 STATE = "state.json"  # as a tensor of bytes, since a long stream's scores outgrow a header
 KEPT = 2
 # A serial number, the step, a checksum of the file and, at a task's end, the number of tasks that are done.

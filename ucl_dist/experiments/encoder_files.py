@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 4  # 3 added the description, `checksum` and the training images' hashes, and 4 the map
+EXPORT_FORMAT = 5  # 3 added the description, `checksum` and the training images' hashes, 4 the map, 5 `keep_panoramas`
 WEIGHTS = "backbone.safetensors"
 RECORD = "preprocessing.json"
 SCRIPT = "load.py"
@@ -59,6 +59,7 @@ def read_from_run(run: Run, name: str, registry: "Registry") -> SavedEncoder:
         description = migrations.encoder(header, name, weights.keys(), keys.tree, run.record(), registry)
     manifest = run.manifest()
     now = {"crop": float(keys.value("eval.crop")), "white": white_of(manifest) if manifest else DEEPEST}
+    now.update({"keep_panoramas": True} if manifest and manifest.has_panoramas else {})
     preprocessing = description.preprocessing.model_copy(update=now)
     return SavedEncoder(description.model_copy(update={"preprocessing": preprocessing}), weights, run)
 

@@ -47,11 +47,12 @@ IN_THE_DATA = (
     "data.jpeg_quality",
     "data.skip_unreadable",
     "data.folders",
+    "data.keep_panoramas",
     "data.range",
     "data.bands",
     "data.least_white",
 )
-READING = ("data.read.", "data.read_labelled.")  # and so do the keys of these sections
+READING = ("data.read.", "data.read_labelled.", "data.read_guard.")  # and so do the keys of these sections
 _DEFAULTS: Keys = json.loads(json.dumps(DEFAULTS))
 
 

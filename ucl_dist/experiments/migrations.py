@@ -268,7 +268,7 @@ def export(record: Stored, script: str) -> Description:
     if model["backbone"] == "resnet18":
         model["norm"] = "group" if "torch.nn.GroupNorm(" in script else "batch"
         model["activation"] = "mish" if "torch.nn.Mish(" in script else "relu"
-    preprocessing = {name: record[name] for name in Preprocessing.model_fields}
+    preprocessing = {name: record[name] for name in Preprocessing.model_fields if name in record}
     return validated(Description, {"preprocessing": preprocessing, "network": {"model": model, "size": record["size"]}})
 
 

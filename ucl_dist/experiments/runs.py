@@ -246,6 +246,7 @@ class Run:
         data._keeps_copies = self.record()["keeps_copies"]
         manifest = self.manifest()
         data._sifts = manifest is not None and manifest.arrivals is not None
+        data._known_classes = tuple(manifest.classes) if manifest else ()
         return data
 
     def config_tree(self) -> Tree:

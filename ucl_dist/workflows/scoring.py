@@ -58,6 +58,7 @@ class Scoring:
         images = self.samples.scored, manifest.has_hashes or manifest.fingerprint, manifest.encoding(prepared.loader)
         columns = self.samples.columns, self.samples.within_task, config.joint
         reading = Preprocessing.of(config, white_of(manifest)).model_dump(mode="json")
+        del reading["keep_panoramas"]  # the images' hashes show it, where it changes any
         models = built_in_code.edits(file for file in built_in_code.TEXTS if file.startswith("models/"))
         code = SCORER_REVISION, models, [Plugin(path).code_digest for path in config.plugins]
         return [images, columns, reading, code, self.encoding.ranks.precision, config.seed]
