@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo check test test-lowest rehearse lint gpu-check docs
+.PHONY: demo check test test-lowest rehearse lint gpu-check docs site
 
 demo: .venv/.ready
 	$(BIN)/ucl-dist train -c quickstart
@@ -40,8 +40,13 @@ lint: .venv/.ready-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.ready
+docs: .venv/.ready-dev
 	$(BIN)/python tools/config_reference.py > docs/config.md
+	$(MAKE) site
+
+# The manual, at site/docs/index.html. A link or an anchor that leads nowhere fails the build.
+site: .venv/.ready-dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
 
 # The most important parts come first, and none that fails stops the others. All that they show is in gpu-check.json.
 # For an environment that is already there: make gpu-check GPU_PYTHON=python
