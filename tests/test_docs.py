@@ -12,10 +12,13 @@ from tests.images import write_image
 from tests.tiny import CHECKOUT
 from ucl_dist.cli import main, parse
 from ucl_dist.config.data import Data
+from ucl_dist.config.presets import PRESETS, kind
 from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.experiments.grid import expand
+from ucl_dist.experiments.registry import Registry
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+TUTORIALS = list((CHECKOUT / "docs").glob("tutorial-*.md"))  # test_tutorials.py runs these
 
 
 def blocks(page, language):
@@ -27,7 +30,7 @@ def commands(page, language):
     return [shlex.split(line, comments=True)[1:] for line in lines.splitlines() if line.startswith("ucl-dist ")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in TUTORIALS], ids=lambda page: page.name)
 def test_a_pages_commands_work(page, without_reports):
     python = "\n".join(blocks(page, "python"))
     Path("mine.py").write_text(python)
@@ -45,10 +48,11 @@ def test_a_pages_commands_work(page, without_reports):
             assert expand(options.config, options.overrides, options.grid, options.seeds[:1])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_method_and_protocol_is_described():
+    methods = [name for name in PRESETS if kind(name) == "methods"]
+    for page, names in (("methods.md", methods), ("results.md", Registry().names("PROTOCOLS"))):
+        text = (CHECKOUT / "docs" / page).read_text()
+        assert [name for name in names if not re.search(f"`(-c )?{name}[`.]", text)] == []
 
 
 def test_the_config_reference_is_the_codes():

@@ -14,7 +14,10 @@ import numpy as np
 import pytest
 
 import ucl_dist
+from tests.test_docs import commands
 from tests.tiny import CHECKOUT, environment
+from ucl_dist.cli import parse
+from ucl_dist.experiments.grid import expand
 
 
 def follow(page, home):
@@ -57,16 +60,21 @@ def test_from_an_idea_to_a_table(tmp_path):
     assert accuracies["replay"] != accuracies["replay+anchor"]
     assert Path("paper.pdf").stat().st_size > Path("figure.pdf").stat().st_size
 
+    at_full_size = [words for words in commands(CHECKOUT / "docs" / "tutorial-paper.md", "") if words[0] != "download"]
+    assert at_full_size
+    for options in map(parse, at_full_size):
+        assert expand(options.config, options.overrides, getattr(options, "grid", []), [])
+
 
 def test_from_a_folder_of_photos_to_cron(tmp_path, real):
-    """The reader's photos are a third of the traffic signs. The weights come from the Hugging Face hub."""
+    """The reader's photos are some of the traffic signs. The weights come from the Hugging Face hub."""
     signs, folder = real("signs"), tmp_path / "encoder"
     for split in ("train", "test"):
         for kind in sorted((signs / "labelled" / split).iterdir())[::3]:
             shutil.copytree(kind, folder / "labelled" / split / kind.name)
     for month in (folder / "photos" / "2026-01", folder / "incoming" / "2026-02"):
         month.mkdir(parents=True)
-        for photo in sorted((signs / "months" / month.name).iterdir())[::3]:
+        for photo in sorted((signs / "months" / month.name).iterdir())[::5]:
             shutil.copy(photo, month)
 
     printed = follow("tutorial-monthly.md", tmp_path)

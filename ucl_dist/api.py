@@ -27,9 +27,14 @@ Word = str | Path | type  # a preset, a YAML file, a `key=value`, or a class to 
 
 
 def load_config(*words: Word) -> Config:
-    """Resolve presets, YAML files and `key=value` overrides, as on the command line.
+    """Return the config that these words give on the command line, for `train`.
 
-    A class is switched on under its name in snake case: `MyDER` is `-c my_der`.
+    Args:
+        words: Presets, YAML files and `key=value` strings. A word may also be a class of your own, such as a strategy.
+            It is switched on under its name in snake case: `MyDER` is `-c my_der`.
+
+    Raises:
+        ucl_dist.runtime.errors.UserError: A key is wrong, or the methods do not go together.
     """
     presets, overrides, files = _split(words)
     resolved = loading.resolve(presets, overrides, plugins=files)
@@ -38,14 +43,24 @@ def load_config(*words: Word) -> Config:
 
 
 def branch_config(run: str | Path, task: int | str, *words: Word, plugins: Sequence[str | Path] = ()) -> Config:
-    """Return the config of a branch from the end of a run's task, with further presets and overrides."""
+    """Return the config of a new run that starts from the end of another run's task, for `train`.
+
+    Args:
+        run: The folder of the run to branch from.
+        task: The last task that the two runs share.
+        words: Presets and keys to lay over that run's config, as for `load_config`.
+        plugins: The files of any plug-ins that the run needs.
+    """
     presets, overrides, files = _split(words, plugins)
     [planned] = expand(presets, overrides, [], [], Branches(_files([run]), str(task)), files)
     return planned.config
 
 
 def train(config: Config) -> Path:
-    """Train or resume in this process, and return the run's folder."""
+    """Train and score a run in this process, and return its folder.
+
+    If a run with this config has begun, it is resumed. If it has finished, nothing is trained again.
+    """
     show_messages(True)
     return training.train(config).path
 
@@ -53,9 +68,15 @@ def train(config: Config) -> Path:
 def continue_run(
     run: str | Path, *words: Word, plugins: Sequence[str | Path] = (), after: int | str | None = None
 ) -> Path:
-    """Train a finished run on the tasks that have arrived since, in this process. `status` tells how that ended.
+    """Train a finished run on the tasks that have arrived since, in this process, and return its folder.
 
-    With `after`, all that followed that task is undone first.
+    A rejected update raises no error. `status` gives the outcome, under `last_update`.
+
+    Args:
+        run: The run's folder.
+        words: Presets and keys that hold from the next task on, as for `load_config`.
+        plugins: The files of any plug-ins that the run needs.
+        after: First undo all that followed this task, which is given by number or name.
     """
     show_messages(True)
     presets, overrides, files = _split(words, plugins)
@@ -64,7 +85,13 @@ def continue_run(
 
 
 def status(run: str | Path) -> dict[str, Any]:
-    """Return what `ucl-dist status --json` prints of a run."""
+    """Return a run's state, as `ucl-dist status --json` prints it.
+
+    Returns:
+        A dict with `run`, `state`, `busy`, `progress` and `last_update`, which has `time`, `outcome` and `reason`.
+        A finished run also fills in `alarm`, the `encoder` that `embed` and `export` take, the headline `protocol`,
+        its `accuracy` now and at the `start`, and `tasks`, each with `name`, `accuracy`, `outcome` and `reason`.
+    """
     return status_of(_run(run))
 
 
@@ -76,7 +103,19 @@ def evaluate(
     protocols: Sequence[str] = (),
     plugins: Sequence[str | Path] = (),
 ) -> EncoderScores:
-    """Score one of a run's encoders or, without a run, the backbone that the words name."""
+    """Score one of a run's encoders, or any backbone, and return the scores.
+
+    Args:
+        run: The run's folder, or None to score the backbone that the words name.
+        words: Keys such as `eval.k=20`, or a protocol's class. Without a run, they may also be presets.
+        task: The encoder after this task, by number or name. Also `accepted`, `last`, `best` or `untrained`.
+        on: A public dataset's name, or labelled images, to score on in place of the run's own data.
+        protocols: The names of protocols to measure beside kNN.
+        plugins: The files of any plug-ins that the run needs.
+
+    Returns:
+        A dict as in the run's `evaluations/`. The kNN accuracy is at `["knn"]["all_classes"]["accuracy"]`.
+    """
     show_messages(True)
     presets, overrides, files = _split(words, plugins)
     if run and presets:
@@ -94,9 +133,16 @@ def embed(
     plugins: Sequence[str | Path] = (),
     space: int | str | None = None,
 ) -> Path:
-    """Write the `features` and `paths` of a folder, a list or packs of images to an .npz.
+    """Write the `features` and `paths` of any number of images to an .npz file, and return its path.
 
-    With a `space`, the features are given in that of the encoder after that earlier task.
+    Args:
+        run: The run's folder.
+        images: A folder, a list of files, tars or Parquet files.
+        out: The file to write. Its name must end in .npz.
+        overrides: Keys such as `data.size=128` or `train.precision=fp32`.
+        task: The encoder after this task, by number or name. Also `accepted`, `last`, `best` or `untrained`.
+        plugins: The files of any plug-ins that the run needs.
+        space: Map the features into the space of the encoder after this task, to query an older index.
     """
     source, target = _files([images, out])
     return embedding.embed(_run(run).path, source, target, task, overrides, _files(plugins), False, space)
@@ -109,7 +155,15 @@ def convert(
     task: int | str = ACCEPTED,
     plugins: Sequence[str | Path] = (),
 ) -> Path:
-    """Bring stored embeddings into the space of the encoder after `task`."""
+    """Map stored embeddings into another encoder's space, without their images, and return the new file's path.
+
+    Args:
+        run: The folder of the run whose encoder made the embeddings.
+        embeddings: A file from `embed`, with the features as they were written.
+        out: The file to write. It may be the same file.
+        task: The encoder whose space to map into, as for `embed`.
+        plugins: The files of any plug-ins that the run needs.
+    """
     source, target = _files([embeddings, out])
     return converting.convert(_run(run).path, source, target, task, _files(plugins))
 
@@ -121,32 +175,58 @@ def export(
     onnx: bool = False,
     plugins: Sequence[str | Path] = (),
 ) -> Path:
-    """Write an encoder for use without ucl-dist, and return its folder."""
+    """Write an encoder for use without ucl-dist, and return its folder.
+
+    Args:
+        run: The run's folder.
+        out: The folder to write. By default it is under `export/` in the run's folder.
+        task: The encoder after this task, by number or name. Also `accepted`, `last`, `best` or `untrained`.
+        onnx: Whether to write `backbone.onnx` too. That needs the `onnx` extra.
+        plugins: The files of any plug-ins that the run needs.
+    """
     return exporting.export(
         _run(run).path, task, _files([out])[0] if out else None, plugins=_files(plugins), with_onnx=onnx
     )
 
 
 def forget(run: str | Path, *files: str | Path) -> forgetting.Forgotten:
-    """Remove these images' pixels from all that a run keeps. Trained weights are not unlearned."""
+    """Remove images' pixels from all that a run keeps, and never learn them again. Trained weights are not unlearned.
+
+    Args:
+        run: The run's folder.
+        files: Images, folders, lists or packs. A file that the run has seen may already be deleted.
+
+    Returns:
+        Counts of the `images` named, of those that were `learned`, and of those removed `from_memory` and
+        `from_shards`.
+    """
     show_messages(True)
     return forgetting.forget(_run(run), _files(files))
 
 
 def read_results(run: str | Path) -> Results:
-    """Return a finished run's results.json."""
+    """Return a finished run's results.json as a dict.
+
+    The kNN accuracy is at `["knn"]["all_classes"]["accuracy"]`, and `["tasks"]` has an entry for each task.
+    """
     return _run(run).results()
 
 
 def read_metrics(run: str | Path) -> list[dict[str, Any]]:
-    """Return one dict for each optimiser step so far."""
+    """Return a dict for each optimiser step so far, with `step`, `task`, `loss`, `lr` and each term as `loss.NAME`."""
     return _run(run).metrics()
 
 
 def load_encoder(run: str | Path, task: int | str = ACCEPTED, plugins: Sequence[str | Path] = ()) -> Encoder:
-    """Return a run's encoder after `task`, or its `best` or `untrained` one, or the encoder in an export's folder.
+    """Return a saved encoder on the CPU, frozen and in evaluation mode.
 
-    It is frozen and in evaluation mode. A plug-in's encoder needs the plug-in's file.
+    `encoder(encoder.preprocess(images))` gives the images' features.
+
+    Args:
+        run: The folder of a run or of an export.
+        task: The encoder after this task, by number or name. Also `accepted`, `last`, `best` or `untrained`.
+            An export holds one encoder, so leave this out for it.
+        plugins: The files of any plug-ins that the run needs.
     """
     folder = _run(run)
     files = _files(plugins)
