@@ -1,5 +1,8 @@
 """Sphinx's settings for `make docs`. The source is the whole checkout, so that a link means the same on the site."""
 
+from pygments.lexers.special import TextLexer
+from sphinx.application import Sphinx
+
 from ucl_dist import __version__
 
 project = "ucl-dist"
@@ -15,8 +18,12 @@ exclude_patterns = ["site"]
 myst_heading_anchors = 3
 
 default_role = "code"  # docstrings mark code as Markdown does
-autodoc_member_order = "bysource"
+autodoc_default_options = {"members": True, "member-order": "bysource", "exclude-members": "Options, forward"}
 autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 python_use_unqualified_type_names = True
 maximum_signature_line_length = 90
+
+
+def setup(app: Sphinx) -> None:
+    app.add_lexer("crontab", TextLexer)

@@ -220,7 +220,8 @@ def read_metrics(run: str | Path) -> list[dict[str, Any]]:
 def load_encoder(run: str | Path, task: int | str = ACCEPTED, plugins: Sequence[str | Path] = ()) -> Encoder:
     """Return a saved encoder on the CPU, frozen and in evaluation mode.
 
-    `encoder(encoder.preprocess(images))` gives the images' features.
+    `encoder(encoder.preprocess(images))` gives the images' features. `encoder.description` records its network and its
+    preprocessing.
 
     Args:
         run: The folder of a run or of an export.
