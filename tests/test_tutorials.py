@@ -74,7 +74,7 @@ def test_from_a_folder_of_photos_to_cron(tmp_path, real):
             shutil.copytree(kind, folder / "labelled" / split / kind.name)
     for month in (folder / "photos" / "2026-01", folder / "incoming" / "2026-02"):
         month.mkdir(parents=True)
-        for photo in sorted((signs / "months" / month.name).iterdir())[::5]:
+        for photo in sorted((signs / "months" / month.name).iterdir())[::3]:
             shutil.copy(photo, month)
 
     printed = follow("tutorial-monthly.md", tmp_path)
