@@ -14,7 +14,7 @@ html_show_copyright = False
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "docs/index"
 include_patterns = ["*.md", "docs", "docs/*.md"]
-exclude_patterns = ["site"]
+exclude_patterns = [".*", "site", "data", "runs", "shards"]  # large folders, which need not be walked
 myst_heading_anchors = 3
 
 default_role = "code"  # docstrings mark code as Markdown does

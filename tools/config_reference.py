@@ -35,7 +35,7 @@ The order in which you name things matters only within a level.
    replaces the memory and the steps for each batch.
 4. The strategies' presets. They add up, and `finetune` clears those before it. Most online benchmarks include `replay`,
    so `-c cifar10_seq -c simsiam` replays unless you add `-c finetune`.
-5. What the benchmark fixes for all methods, such as an equal budget.
+5. What the benchmark fixes for all methods, such as an equal budget. The run says what that overrides.
 6. The preprocessing that starting weights bring.
 7. Your YAML files.
 8. A size, such as `debug`. It only ever lowers a value.
