@@ -45,8 +45,10 @@ def petaflop(row: Row) -> float:
 
 
 def cell(row: Row | None) -> str:
-    ours = f"**{mean_and_deviation(row.measured.accuracies)}**" if row and row.measured else None
-    return ", ".join(filter(None, [row and row.figure, ours]))
+    if row is None:
+        return ""
+    ours = f"**{mean_and_deviation(row.measured.accuracies)}**" if row.measured else None
+    return ", ".join(filter(None, [row.figure, ours]))
 
 
 def table_of(paper: str) -> str:

@@ -13,6 +13,7 @@ from ucl_dist.data.views.pixels import Images, Pixels, upload
 from ucl_dist.data.views.recipes import DRAWS, central_recipes
 from ucl_dist.data.views.render import render
 from ucl_dist.engine.ranks import Ranks
+from ucl_dist.runtime.console import progress_lines
 
 AHEAD = 2  # batches that are being decoded, so that no thread idles while the last images of one are finished
 
@@ -72,6 +73,7 @@ class Embedder:
         batch = self.config.eval.batch
         mine = ids[ranks.rank :: ranks.size]
         result = torch.empty(0)
+        advance = progress_lines("Encoding images", len(ids))
         with evaluating(network):
             # All ranks take as many turns, since `poll` is a collective.
             for start in range(0, len(ids[:: ranks.size]), batch):
@@ -83,6 +85,7 @@ class Embedder:
                 if start == 0:
                     result = features.new_empty(len(mine), features.shape[1])
                 result[start : start + batch] = features[: len(chunk)]
+                advance(len(ids[start * ranks.size : (start + batch) * ranks.size]))
         return result
 
     def embed(self, network: nn.Module, ids: np.ndarray, poll: Callable[[], None] = lambda: None) -> Tensor:

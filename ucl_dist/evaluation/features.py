@@ -16,7 +16,7 @@ from ucl_dist.engine.encoding import Encoding
 from ucl_dist.evaluation import logistic
 from ucl_dist.evaluation.knn import Bank
 from ucl_dist.evaluation.records import Row
-from ucl_dist.runtime.console import progress
+from ucl_dist.runtime.console import progress_lines
 from ucl_dist.runtime.errors import RunError, UserError
 
 VIEWS_AT_ONCE = 256  # over all ranks. It decides the draws, so it follows neither eval.batch nor their number
@@ -95,7 +95,8 @@ class Features:
         views = config.views.spans(config.data.size)[0].views.model_copy(update={"count": count})
         size = math.ceil(VIEWS_AT_ONCE / count)
         means = []
-        with evaluating(self.network), tensor_cores(), progress("Encoding views", len(ids)) as advance:
+        advance = progress_lines("Encoding views", len(ids))
+        with evaluating(self.network), tensor_cores():
             for start in range(0, len(ids), size):
                 self.poll()
                 some = ids[start : start + size]

@@ -147,7 +147,7 @@ class Row:
         """Return the keys of the row's run with its final scoring, and the setting of its protocol."""
         config = resolve(self.presets, [*self.keys, *self.scoring]).config
         protocol = Registry(()).protocols(config).get(self.protocol)
-        return {**experiment(config), **scoring_keys(config)}, protocol and protocol.setting
+        return {**experiment(config), **scoring_keys(config)}, protocol.setting if protocol else None
 
     def is_run(self, identity: Identity, setting: Keys | None) -> bool:
         """Return whether a run has this row's settings. `identity` also holds the scoring."""

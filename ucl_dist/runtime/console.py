@@ -65,7 +65,8 @@ def silently() -> Iterator[None]:
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     """Yield a function that adds to the count and sets a note beside it. Threads may call it."""
     if console.quiet or not console.is_terminal:
-        yield _lines(title, total, done)
+        _say(f"{title}: {done:,} of {total:,}" if total else title)
+        yield progress_lines(title, total, done)
         return
     columns = [TextColumn("{task.description}", markup=False), BarColumn(20), TaskProgressColumn()]
     columns += [TimeRemainingColumn(), TextColumn("{task.fields[note]}", markup=False)]
@@ -119,12 +120,12 @@ def _is_debugging() -> bool:
     return any(frame.f_globals.get("__name__") in ("bdb", "pdb") for frame, _ in frames)
 
 
-def _lines(title: str, total: int | None, first: int) -> Callable[..., None]:
+def progress_lines(title: str, total: int | None, first: int = 0) -> Advance:
+    """Return a function that adds to the count, and prints it now and then. Work that ends soon prints nothing."""
     lock = threading.Lock()
     started = time.monotonic()
     done = first
     shown = started
-    _say(f"{title}: {first:,} of {total:,}" if total else title)
 
     def advance(amount: int, note: str = "") -> None:
         nonlocal done, shown
