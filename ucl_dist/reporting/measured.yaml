@@ -1,2 +1,2 @@
-# What `ucl-dist reproduce NAME WORDS` gave at full size, with seeds from 0.
-{}
+# What `ucl-dist reproduce NAME` gave us at full size: an accuracy for each seed, and any keys that we added.
+mieb_dinov2_cifar10: {accuracies: [93.08]}

@@ -23,7 +23,7 @@ FALL = 3
 
 
 class AdamLinear(Protocol):
-    """A linear layer trained by Adam on unit features, and stopped on a tenth of the bank."""
+    """The Adam probe on unit features, stopped on a tenth of the bank."""
 
     def score(self, features: Features) -> np.ndarray:
         return self._are_right(features, features.bank, features.test)

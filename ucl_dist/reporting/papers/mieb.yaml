@@ -1,5 +1,5 @@
-# The linear probe with 16 labels a class, as the mean of five draws. Nothing is trained.
-source: MIEB (Xiao et al., 2025)
+# MIEB's linear probe with 16 labels a class, as the mean of five draws. Nothing is trained.
+source: Xiao et al., 2025
 trains: false
 words: ["eval.protocols=[few_shot]", eval.bank_per_class=80, eval.batch=16]
 protocol: few_shot
