@@ -9,8 +9,8 @@ from ucl_dist.config.presets import PRESETS, kind
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.workflows.check import check
 
-ONLINE = ("mcc", "mcc_loo", "mcc_cla", "emp_ssl", "minred", "scale", "cmp", "cla_e", "cla_r", "climb")
-TOGETHER = ("moco", "lora", "merge", "temporal", "cutout")
+ONLINE = ("mcc", "mcc_loo", "mcc_cla", "mcc_muon", "emp_ssl", "minred", "scale", "cmp", "cla_e", "cla_r", "climb")
+TOGETHER = ("moco", "lora", "merge", "temporal", "cutout", "average")
 ELSEWHERE = (*ONLINE, *TOGETHER, "cmp_byol", "finetune", "simclr_osiris", "whiten")  # the last takes no steps
 METHODS = [
     *(("folder_seq", name, *["memory.capacity=8"] * (name != "cmp")) for name in ONLINE),

@@ -39,6 +39,8 @@ def test_a_row_is_trained_scored_and_compared_with_each_departure(real, capsys):
     assert f"This run   {(a + b) / 2:.2f} ± {abs(a - b) / 2**0.5:.2f}, from 2 seeds" in out
     assert "Published  30.2 ± 0.7 (Cignoni et al., 2025)" in out
     assert f"Difference {(a + b) / 2 - 30.2:+.2f}" in out
+    a, b = (one["adam_linear"]["accuracy"] for one in scores)
+    assert f"By adam_linear, this run has {(a + b) / 2:.2f} ± " in out
     assert "It has 40 stream images, where the paper has 45,000." in out
     assert "It has 200 test images, where the paper has 10,000." in out
     [changes] = re.findall(r"The command sets (.*)\.", out)

@@ -103,6 +103,9 @@ class Reproduction:
         if row.published:
             gap = statistics.mean(accuracies) - row.published.accuracy
             lines += [f"  Published  {row.figure} ({row.table.source})", f"  Difference {gap:+.2f}"]
+        for name in (name for name in outcomes[0].scores["protocols"] if name != row.protocol):
+            others = [summaries(outcome.scores)[name]["accuracy"] or 0.0 for outcome in outcomes]
+            lines.append(f"  By {name}, this run has {mean_and_deviation(others)}.")
         return lines
 
     def _departures(self, outcome: Outcome) -> list[str]:
