@@ -123,7 +123,8 @@ def test_seeds_are_averaged_and_nothing_else_is(tiny, capsys):
 def test_transfer_scores_are_tabulated_over_seeds(tiny, capsys):
     write_classes(Path("other"), "xy")
     for seed in (0, 1):
-        assert main(["eval", str(tiny.train(f"seed={seed}", name=f"all/{seed}").path), "--on", "other"]) == 0
+        run = tiny.train(f"seed={seed}", f"data.keep_panoramas={bool(seed)}", name=f"all/{seed}")  # there is none
+        assert main(["eval", str(run.path), "--on", "other"]) == 0
     [row] = rows(capsys, "all", "--on", "./other/")
     scores = [
         json.loads(path.read_text())["knn"]["all_classes"]["accuracy"] for path in Path("all").glob("*/evaluations/*")

@@ -17,8 +17,8 @@ from ucl_dist.config.data import Data
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.reading import Reader
 from ucl_dist.data.sources.decode import Reading, decode
+from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.export import export
-from ucl_dist.workflows.stored_run import stored_config
 
 pytestmark = pytest.mark.usefixtures("without_reports")
 
@@ -65,8 +65,6 @@ def test_training_embed_and_the_export_give_the_same_features(loader, tmp_path):
     with scored_features() as found:
         run = Tiny(root, tmp_path).train("stream.repeats=1", "data.max_side=40", f"data.loader={loader}")
     assert [entry.largest for entry in run.manifest().entries if entry.panoramas] == [20 * 160, 20 * 200]
-    assert stored_config(run, on=str(root)).data.keep_panoramas
-    assert not stored_config(run, on="imagenet100").data.keep_panoramas
 
     paths = sorted(root.glob("test/*/*.png"))
     out = export(run.path, "last", Path("shipped"))
@@ -80,13 +78,34 @@ def test_training_embed_and_the_export_give_the_same_features(loader, tmp_path):
         np.testing.assert_allclose(features, found[-1], rtol=0, atol=1e-3 * np.ptp(found[-1], axis=0).max())
 
 
-def test_a_run_that_is_scored_anew_on_a_whole_panorama_gives_an_encoder_that_keeps_it(tmp_path):
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_stored_run_reads_panoramas_as_it_began_whatever_comes_later(tmp_path, keeps):
     tiny = Tiny(write_classes(tmp_path / "images", splits=[("train", 3), ("test", 1)]), tmp_path)
     write_image(tiny.root / "test/a/0.png", 1, 50, 1000)
-    for keeps in False, True:
-        run = tiny.train("stream.repeats=1", f"data.keep_panoramas={keeps}")
-        assert ucl_dist.load_encoder(run.path, "last").description.preprocessing.keep_panoramas == keeps
-    assert (len(run.record()["starts"]), len(run.all_results())) == (1, 2)
+    run = tiny.train("stream.repeats=1", f"data.keep_panoramas={keeps}")
+    checksum = ucl_dist.load_encoder(run.path, "last").checksum
+    other = "stream.repeats=1", f"data.keep_panoramas={not keeps}"
+
+    assert ucl_dist.train(tiny.config(*other, f"runs_dir={run.path.parent}", name=None)) == run.path
+    with pytest.raises(UserError, match="keep_panoramas cannot change"):
+        tiny.config(*other, f"run_dir={run.path}")
+    assert tiny.config("stream.repeats=1", f"run_dir={run.path}").data.keep_panoramas == keeps
+
+    assert len(run.all_results()) == 1
+    encoder = ucl_dist.load_encoder(run.path, "last")
+    assert (encoder.checksum, encoder.description.preprocessing.keep_panoramas) == (checksum, keeps)
+    for on in (str(tiny.root), "generated"):
+        out = export(run.path, "last", tmp_path / f"on-{Path(on).name}", embeddings=True, on=on)
+        [embeddings] = out.glob("*.npz")
+        assert np.load(embeddings)["checksum"] == checksum
+
+
+def test_read_only_shards_that_may_have_shrunk_panoramas_are_refused_with_the_key(tmp_path, monkeypatch):
+    data = Data(root=write_classes(tmp_path / "images"), loader="direct")
+    prepare(data)
+    monkeypatch.setattr("os.access", lambda *_: False)  # which is always true for root
+    with pytest.raises(UserError, match="keep_panoramas=false"):
+        prepare(data.model_copy(update={"keep_panoramas": True}))
 
 
 def test_a_shards_page_grows_so_that_no_image_crosses_its_end(tmp_path):

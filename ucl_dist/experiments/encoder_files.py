@@ -59,7 +59,6 @@ def read_from_run(run: Run, name: str, registry: "Registry") -> SavedEncoder:
         description = migrations.encoder(header, name, weights.keys(), keys.tree, run.record(), registry)
     manifest = run.manifest()
     now = {"crop": float(keys.value("eval.crop")), "white": white_of(manifest) if manifest else DEEPEST}
-    now.update({"keep_panoramas": True} if manifest and manifest.has_panoramas else {})
     preprocessing = description.preprocessing.model_copy(update=now)
     return SavedEncoder(description.model_copy(update={"preprocessing": preprocessing}), weights, run)
 

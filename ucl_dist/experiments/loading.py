@@ -116,7 +116,7 @@ def _resolve(named: Sequence[str | Layer], overrides: Sequence[str], left_off: C
     stack.notes += _overridden(stack, unused)
     config = _with_the_users_changes(_in_its_folder(config, stack), stack)
     ignored = departing & by_user
-    return Resolved(_as_its_run_began(config), stack.sources, unused | foreign, ignored, stack.notes, written)
+    return Resolved(_as_its_run_began(config, by_user), stack.sources, unused | foreign, ignored, stack.notes, written)
 
 
 def _overridden(stack: Stack, unused: Collection[str]) -> list[str]:
@@ -271,8 +271,14 @@ def _in_its_folder(config: Config, stack: Stack) -> Config:
     return config
 
 
-def _as_its_run_began(config: Config) -> Config:
-    for path in (config.run_dir, config.history.run):
-        if path and Run(path).exists:
-            return config.model_copy(update={"data": Run(path).data_as_read(config.data)})
-    return config
+def _as_its_run_began(config: Config, by_user: Collection[str] = ()) -> Config:
+    run = next((Run(path) for path in (config.run_dir, config.history.run) if path and Run(path).exists), None)
+    if run is None:
+        return config
+    if "data.keep_panoramas" in by_user and config.data.keep_panoramas != run.keeps_panoramas:
+        raise UserError(
+            f"data.keep_panoramas cannot change, since all encoders of {run.path} must read a file alike.\n"
+            f"Leave it out, or start a new run from its encoder with model.weights={run.path}."
+        )
+    data = run.data_as_read(config.data).model_copy(update={"keep_panoramas": run.keeps_panoramas})
+    return config.model_copy(update={"data": data})

@@ -240,6 +240,11 @@ class Run:
         """Return the run's identity, to be compared with `experiment(config)`."""
         return migrations.as_today(self.record(), config, experiment(config), None)
 
+    @property
+    def keeps_panoramas(self) -> bool:
+        """It never changes once the run has begun, since all of a run's encoders must read a file alike."""
+        return self.record().get("keeps_panoramas", False)
+
     def data_as_read(self, data: Data) -> Data:
         """`data`, to be read as it was when this run began."""
         data = data.model_copy()
@@ -269,6 +274,7 @@ class Run:
         """
         recorded = {**(self.results()["scoring"] if self.finished else {}), **self.identity()}
         recorded = {key: value for key, value in recorded.items() if key in DEFAULTS or key.startswith(OPEN_SECTIONS)}
+        recorded["data.keep_panoramas"] = self.keeps_panoramas
         stack = Stack()
         stack.set(self.config_tree(), COMMAND)
         for section in OPEN_SECTIONS:
@@ -370,6 +376,7 @@ class Run:
         copies = [Plugin(path).copy_into(self.path / "plugins") for path in config.plugins]
         record["identity"] = with_marks(identity, record)
         record["launch"] = _launch(config)
+        record["keeps_panoramas"] = config.data.keep_panoramas
         record["plugins"] = [str(copy.relative_to(self.path)) for copy in copies]
         if start:
             record["starts"].append(start)

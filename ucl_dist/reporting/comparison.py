@@ -209,7 +209,8 @@ def _scoring_of(scores: EncoderScores, identity: Identity, stored: list[Results]
 
 
 def _keys_on(on: str, scores: EncoderScores) -> Keys:
-    settings = {key: value for key, value in _base(scores["settings"]).items() if not key.startswith(READING)}
+    in_the_images = (*READING, "data.folders", "data.keep_panoramas")  # whose hash shows any effect of these keys
+    settings = {key: value for key, value in _base(scores["settings"]).items() if not key.startswith(in_the_images)}
     keys = {f"scored on {key}": value for key, value in settings.items()}
     return {**keys, "scored on": Path(on).resolve().name, "eval.headline": scores["headline"]}
 

@@ -44,13 +44,6 @@ from ucl_dist.workflows.stored_run import inherited_hashes
 log = logging.getLogger(__name__)
 
 
-def _with_panoramas_as_in(run: Run, config: Config) -> Config:
-    """A run that began by shrinking panoramas goes on so, since all its encoders must read a file alike."""
-    kept = str(run.stored_stack().value("data.keep_panoramas")).lower() == "true"
-    data = config.data.model_copy(update={"keep_panoramas": kept and config.data.keep_panoramas})
-    return config.model_copy(update={"data": data})
-
-
 class Assembly:
     """The data comes first and alone, since it names the run, and a finished run needs no model."""
 
@@ -85,8 +78,6 @@ class Assembly:
         record = stored or first_record(self.config, self.identity, self.scoring)
         self._record = record = fork.inherit(record) if fork and not stored else record
         record["scoring"] = with_subsets(record["scoring"], record)
-        if stored and not self._goes_on and not self.prepared.manifest.has_panoramas:
-            self.config = ranks.on_main(lambda: _with_panoramas_as_in(run, self.config))
         self.drawing = migrations.drawing(record)
         self.pauses = record["pauses"]
         self.first_serial = record["origin"]["serial"] if record["origin"] else 0

@@ -27,7 +27,7 @@ from ucl_dist.runtime.errors import UserError
 from ucl_dist.workflows.encoder import load_from_run
 from ucl_dist.workflows.index_maps import route
 from ucl_dist.workflows.npz_writer import Spool, spooling
-from ucl_dist.workflows.stored_run import MAY_CHANGE, note_revisions, stored_config
+from ucl_dist.workflows.stored_run import note_revisions, stored_config
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def embed(
     if out.suffix != ".npz":
         raise UserError(f"--out {out}: end the name in .npz.")
     run = Run(path)
-    config = stored_config(run, None, overrides, plugins, (*MAY_CHANGE, "train.precision"))
+    config = stored_config(run, None, overrides, plugins)
     name = run.encoder_name(task)
     target = name if space is None else run.encoder_name(space)
     way = route(run, name, target)

@@ -63,7 +63,8 @@ def decide(scores: Scores, earlier: Sequence[Verdict]) -> Verdict:
         return rejected(_sentence(", and ".join(map(str, objections.values()))), earlier, scores)
     chosen = MAP if MAP in safe and (TRAINED not in safe or own[TRAINED] < own[MAP] + MARGIN) else TRAINED
     if own:
-        reason = f"{WORDS[chosen]} scores {own[chosen]:.1f} on the labelled set's training side, after {own[LAST]:.1f}"
+        change = f"{own[chosen]:.1f}, where the last encoder has {own[LAST]:.1f}"
+        reason = f"on the labelled set's training side, {WORDS[chosen]} scores {change}"
     else:
         reason = "no labels can judge training, so only the map was fitted"
     others = [why or f"{WORDS[other]} scores {own[other]:.1f}" for other, why in objections.items() if other != chosen]

@@ -61,10 +61,8 @@ def stored_config(
         own.update((key, value) for key, value in DEFAULTS.items() if key.startswith("data."))
         other = keys_to_score_on(on, plugins)
         own.update(other)
-        if "data.root" in other:  # as the run's own images were read, or as a new run would read a user's
-            is_public = identity["data.dataset"] != DEFAULTS["data.dataset"]
-            keeps = is_public or run.stored_stack().value("data.keep_panoramas")
-            own.update({**reading, "data.keep_panoramas": keeps})
+        own.update(reading if "data.root" in other else {})  # as the run's own images were read
+        own["data.keep_panoramas"] = run.keeps_panoramas
         own.update({key: identity[key] for key in ("data.size", "data.max_side")})
         own["data.least_white"] = manifest.white if manifest and manifest.is_deep else 0
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":

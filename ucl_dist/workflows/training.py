@@ -62,6 +62,9 @@ def train(
         config = config.model_copy(update={"data": earlier.data_as_read(config.data)})
         assembly = Assembly(config, ranks)
     found = ranks.on_main(lambda: _find(assembly))
+    if ranks.on_main(lambda: found.run.exists and found.run.keeps_panoramas != config.data.keep_panoramas):
+        config = _with_other_panoramas(assembly)
+        assembly = Assembly(config, ranks, data_checked)
     if found.note:
         log.info("%s", found.note)
     if found.precision != ranks.precision:
@@ -98,6 +101,15 @@ def train(
     if ranks.is_main and shows:
         show(run)
     return run
+
+
+def _with_other_panoramas(assembly: Assembly) -> Config:
+    """Return the config for a stored run that has the same training images, and reads panoramas the other way."""
+    config = assembly.config
+    keeps = not config.data.keep_panoramas
+    if keeps or assembly.prepared.manifest.has_panoramas:
+        log.info("This run began with data.keep_panoramas=%s, and keeps that.", str(keeps).lower())
+    return config.model_copy(update={"data": config.data.model_copy(update={"keep_panoramas": keeps})})
 
 
 def show(run: Run) -> None:

@@ -1,5 +1,4 @@
 # Ours: MCC-LOO on four wide crops, trained by Muon. The encoder is an average of the recent weights.
-title: MCC-Muon
 include: [mcc_loo]
 replaces: [views, optimizer]
 objective: {temperature: 0.2}

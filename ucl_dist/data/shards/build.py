@@ -81,6 +81,8 @@ def prepare(
     if status.catalog is None:
         log.info("%s is not here, so the shards in %s stand for it.", data.source, status.folder)
     manifest = status.current()
+    if manifest is None:
+        status.check_panoramas()
     if manifest is None and status.catalog and status.catalog.parts:
         status.check_hold_out()
         before_reading(status)
@@ -225,6 +227,18 @@ class ShardStatus:
     def _lacks_hashes(self, entry: Entry) -> bool:
         return entry.hashes is None and not layout_of(self.data).official
 
+    def check_panoramas(self) -> None:
+        """Refuse shards that have read panoramas the other way, where they cannot be built again."""
+        if self.catalog and os.access(self.folder, os.W_OK):
+            return
+        stored = load_manifest(self.folder / MANIFEST)
+        if stored and any(self._is_whole(entry) and not self._usable(entry) for entry in stored.entries):
+            raise UserError(
+                f"The shards in {self.folder} were built with another data.keep_panoramas.\n"
+                f"Set data.keep_panoramas={str(not self.data.keep_panoramas).lower()}. To build them again instead, "
+                "they need their dataset in data.root, and a folder that can be written."
+            )
+
     def check_hold_out(self) -> None:
         """Whether a dataset has a test split of its own shows only once it has been listed."""
         share = self.data.hold_out
@@ -238,12 +252,6 @@ class ShardStatus:
             stored = load_manifest(self.folder / MANIFEST)
             entries = stored.entries if stored else []
             bad = [entry.shard.file if entry.shard else "all" for entry in entries if not self._is_whole(entry)]
-            if entries and not bad:
-                raise UserError(
-                    f"The shards in {self.folder} were built with another data.keep_panoramas.\n"
-                    f"Set data.keep_panoramas={str(not self.data.keep_panoramas).lower()}, or point data.root at the "
-                    "dataset so that they can be built again."
-                )
             raise UserError(
                 f"Shards in {self.folder} are missing or damaged: {listing(dict.fromkeys(bad))}.\n"
                 "Copy them again, or point data.root at the dataset so that they can be built."

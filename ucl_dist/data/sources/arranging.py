@@ -342,6 +342,7 @@ def _labelled(rows: list[Row], account: Account, wanted: Wanted) -> list[Row]:
             ("To leave them out", account.key("missing", "skip")),
             *([(f"If {shown} is a class", account.key("missing", "keep"))] if shown else []),
         )
+    account.pass_over("labels that stand for none", sorted(marks - {""}))
     account.pass_over("images without a label", (row.path for row in blank))
     return [row for row in rows if row.label not in marks]
 

@@ -24,6 +24,7 @@ PETAFLOP = Path(__file__).with_name("row_petaflop.json")  # of one seed of each 
 FLOP_A_CROP = 3.33e9  # forward and backward through CIFAR's ResNet-18
 CROPS = {"cpu": 32, "cuda": 1024}
 SECONDS = 0.5
+WIDEST = 200  # columns, so that a narrow terminal never cuts a name short
 
 
 def flop_a_second(train: Train) -> tuple[float, str]:
@@ -47,19 +48,17 @@ def show_rows(rows: Sequence[Row], overrides: Sequence[str]) -> None:
     petaflop = json.loads(read_text(PETAFLOP))
     speeds: dict[Train, tuple[float, str]] = {}
     table = Table("name", "published", "measured by us", "time here", box=box.SIMPLE_HEAD)
-    for column in table.columns:
-        column.no_wrap = True
     for row in rows:
         keys = [key for key in (*row.keys, *overrides) if key.startswith("train.")]
         train = validated(Train, stacked([], keys).tree.get("train", {}), "train.")
         speed, precision = speeds[train] = speeds.get(train) or flop_a_second(train)
         ours = mean_and_deviation(row.measured.accuracies) if row.measured else "no"
         table.add_row(row.name, row.figure or "-", ours, f"{_in_words(petaflop[row.name] * 1e15 / speed)}, {precision}")
-    console.print(table)
+    console.print(table, width=WIDEST)
     console.print(
         "Accuracy in percent, with forgetting in brackets. To train and score a row: ucl-dist reproduce NAME\n"
         "A time is for one seed: the row's arithmetic, at the speed that a ResNet-18 just had on this machine.\n"
-        "A GPU takes several times as long over small steps. `ucl-dist plan NAME` allows for that."
+        "Small steps cannot keep a GPU at that speed. `ucl-dist plan NAME` estimates a GPU's time for them."
     )
 
 
