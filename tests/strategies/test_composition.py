@@ -47,7 +47,7 @@ def test_an_objective_and_a_strategy_train_across_tasks_or_are_refused(tiny, obj
         assert run.trainer.idle == [] or strategy == "multitask"
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name != "average"])  # which changes no step
 def test_debug_is_long_enough_for_a_strategy_to_change_the_losses(strategy, without_reports):
     def run(*presets):
         config = ucl_dist.load_config(
@@ -140,9 +140,9 @@ def test_no_file_outside_a_method_names_it():
     }:
         strings = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         named = {name for name in strings & parts.keys() if inspect.getfile(parts[name]) != str(path)}
-        # These are also the loss scale, a paper with its benchmarks, a way to treat spellings,
+        # These are also the loss scale, a paper with its benchmarks, a way to treat spellings, a linkage,
         # and the purpose of replayed images' views.
-        homonyms = {"scale", "cassle", "merge", *(["replay"] if path.parent.name == "strategies" else [])}
+        homonyms = {"scale", "cassle", "merge", "average", *(["replay"] if path.parent.name == "strategies" else [])}
         weighed = (
             {"adapt", "alignment", "atd", "replay", "si", "simsiam", "byol"}
             if path.parent.name == "objectives"

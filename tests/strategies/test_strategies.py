@@ -240,7 +240,7 @@ def test_a_strategy_of_weight_zero_is_the_run_without_it(tiny, name, beside):
     assert zero.results()["idle"] == [name]
 
 
-@pytest.mark.parametrize("name", [name for name in Registry().strategies if name not in ("replay", "lora", "temporal")])
+@pytest.mark.parametrize("name", sorted(Registry().strategies.keys() - {"average", "lora", "replay", "temporal"}))
 def test_a_strategy_is_idle_only_with_nothing_to_do(tiny, name):
     words = ["folder_split", name, "stream.epochs=1"]
     assert tiny.train(*words, "stream.repeats=1").results()["idle"] == []

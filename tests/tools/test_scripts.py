@@ -35,6 +35,14 @@ def test_no_command_goes_without_a_test():
     assert {path.name for path in TOOLS.iterdir() if path.is_file()} == here | ELSEWHERE
 
 
+def test_the_published_tables_and_costs_are_written_from_the_rows(output_of, monkeypatch):
+    written = {}
+    monkeypatch.setattr(Path, "write_text", lambda path, text, **_: written.update({path: text}))
+    output_of("published.py", "cmp_simsiam_cifar100")
+    assert sorted(path.name for path in written) == ["reproducing.md", "row_petaflop.json"]
+    assert written == {path: path.read_text() for path in written}, "run tools/published.py"
+
+
 def test_the_config_reference_prints_its_page(output_of):
     assert re.search(r"^# Config reference\n.*\| `train.precision` ", output_of("config_reference.py"), re.S)
 

@@ -107,9 +107,7 @@ def test_a_mistake_is_named(words, message, capsys):
 def test_every_row_is_a_command_with_a_cost_and_a_place_in_the_docs():
     costs = json.loads(PETAFLOP.read_text())
     assert costs.keys() == rows().keys() >= published._measured().keys()
-    assert costs["cmp_simsiam_cifar100"] == pytest.approx(tool.petaflop(rows()["cmp_simsiam_cifar100"]), rel=0.01)
     page = tool.PAGE.read_text()
-    assert tool.with_tables(page) == page, "run tools/published.py"
     assert {found[2] for found in tool.TABLE.finditer(page)} == tables().keys()
     for row in rows().values():
         assert row.published or not row.figure

@@ -17,6 +17,7 @@ from ucl_dist.config import Config
 from ucl_dist.config.layering import Stack
 from ucl_dist.config.schema import DEFAULTS
 from ucl_dist.config.text import Tree
+from ucl_dist.engine import checkpoints
 from ucl_dist.experiments.loading import accept, checked, resolve
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.experiments.registry import Registry
@@ -162,10 +163,9 @@ def _idleness(plain: Run, name: str, variant: Callable[[str, Tree], Config]) -> 
             if plain.results()["verdicts"]:  # an update may have put the backbone back, so its steps must tell
                 norms = [[line.get("gradient_norm") for line in run.metrics()] for run in (plain, without)]
                 return "without it, every step has the same gradient" if norms[0] == norms[1] else None
-            other = _last_state(without)
-            backbone = {key: x for key, x in _last_state(plain).items() if key.startswith("learner/backbone.")}
-            is_same = all(key in other and _is_close(x, other[key], 0) for key, x in backbone.items())
-            return "without it, the backbone ends bit for bit the same" if is_same else None
+            own, other = (checkpoints.read(run.encoder(run.encoder_name("last")))[0] for run in (plain, without))
+            is_same = all(key in other and _is_close(x, other[key], 0) for key, x in own.items())
+            return "without it, the encoder ends bit for bit the same" if is_same else None
     return None
 
 
