@@ -140,9 +140,16 @@ def test_no_file_outside_a_method_names_it():
     }:
         strings = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         named = {name for name in strings & parts.keys() if inspect.getfile(parts[name]) != str(path)}
-        # These are also the loss scale, a paper with its benchmarks, a way to treat spellings, a linkage,
+        # These are also the loss scale, two papers with their benchmarks, a way to treat spellings, a linkage,
         # and the purpose of replayed images' views.
-        homonyms = {"scale", "cassle", "merge", "average", *(["replay"] if path.parent.name == "strategies" else [])}
+        homonyms = {
+            "scale",
+            "cassle",
+            "cmp",
+            "merge",
+            "average",
+            *(["replay"] if path.parent.name == "strategies" else []),
+        }
         weighed = (
             {"adapt", "alignment", "atd", "replay", "si", "simsiam", "byol"}
             if path.parent.name == "objectives"
