@@ -1,4 +1,4 @@
-# Ours: MCC-LOO with CLA-E's queue and moving average, at the settings of our study.
+# Ours: MCC-LOO with CLA-E's queue and moving average, on 6 crops.
 include: [mcc_loo, cla_e]
 views: {count: 6}
 optimizer: {lr: 0.003}
