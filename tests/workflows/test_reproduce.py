@@ -13,6 +13,7 @@ from ucl_dist.cli import main
 from ucl_dist.experiments.runs import find_runs
 from ucl_dist.reporting import published
 from ucl_dist.reporting.published import rows, tables
+from ucl_dist.runtime.console import console
 from ucl_dist.workflows.planning.row_costs import PETAFLOP
 
 pytestmark = pytest.mark.usefixtures("without_reports")
@@ -89,6 +90,13 @@ def test_the_list_has_a_papers_figures_with_ours_and_their_costs(capsys):
     assert [line[:2] for line in lines] == [("mieb_dinov2_cifar10", "92.95"), ("mieb_dinov2_cifar100", "77.02")]
     for name, _, ours in lines:
         assert float(ours) == rows()[name].measured.accuracies[0]
+
+
+def test_the_list_cuts_no_name_short_on_a_narrow_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_width", 60)
+    assert main(["reproduce", "cheng_transfer"]) == 0
+    listed = re.findall(r"(cheng_transfer\S+) +(\S+) +no +[\d,]+ \w+, fp32", capsys.readouterr().out)
+    assert listed == [(row.name, row.figure) for row in rows().values() if row.paper == "cheng_transfer"]
 
 
 @pytest.mark.parametrize(

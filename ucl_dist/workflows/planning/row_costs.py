@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from rich import box
+from rich.segment import Segments
 from rich.table import Table
 
 from ucl_dist.config.layering import stacked
@@ -54,7 +55,7 @@ def show_rows(rows: Sequence[Row], overrides: Sequence[str]) -> None:
         speed, precision = speeds[train] = speeds.get(train) or flop_a_second(train)
         ours = mean_and_deviation(row.measured.accuracies) if row.measured else "no"
         table.add_row(row.name, row.figure or "-", ours, f"{_in_words(petaflop[row.name] * 1e15 / speed)}, {precision}")
-    console.print(table, width=WIDEST)
+    console.print(Segments(console.render(table, console.options.update_width(WIDEST))))
     console.print(
         "Accuracy in percent, with forgetting in brackets. To train and score a row: ucl-dist reproduce NAME\n"
         "A time is for one seed: the row's arithmetic, at the speed that a ResNet-18 just had on this machine.\n"
