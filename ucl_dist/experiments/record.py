@@ -49,9 +49,9 @@ class Record(TypedDict):
     origin: Origin | None
     pauses: list[int]  # the tasks before which the stream had ended once
     is_as_if_unbroken: bool  # whether those pauses cut no batch short
+    keeps_panoramas: NotRequired[bool]  # a run without it shrinks them
     # What a run of an earlier release did differently.
     keeps_copies: bool  # identical files all count
-    keeps_panoramas: NotRequired[bool]  # a run without it shrinks them
     subsets: str | None  # how it draws subsets, unless that is by class
     uncorrected: str | None  # the code that it began with, if that was corrected before methods had revisions
     marks_its_start: bool  # it makes its folder of checkpoints before its first step

@@ -242,7 +242,7 @@ class Run:
 
     @property
     def keeps_panoramas(self) -> bool:
-        """It never changes once the run has begun, since all of a run's encoders must read a file alike."""
+        """Return the `data.keep_panoramas` that the run began with, by which all its encoders read a file."""
         return self.record().get("keeps_panoramas", False)
 
     def data_as_read(self, data: Data) -> Data:

@@ -90,7 +90,7 @@ class Reproduction:
     def _figures(self, outcomes: Sequence[Outcome]) -> list[str]:
         row = self.row
         own = [summaries(outcome.scores)[row.protocol] for outcome in outcomes]
-        accuracies = [one["accuracy"] or 0.0 for one in own]
+        accuracies = _accuracies(outcomes, row.protocol)
         forgetting = [value for one in own if (value := one.get("forgetting")) is not None]
         ours = mean_and_deviation(accuracies)
         if forgetting and row.published and row.published.forgetting is not None:
@@ -103,9 +103,9 @@ class Reproduction:
         if row.published:
             gap = statistics.mean(accuracies) - row.published.accuracy
             lines += [f"  Published  {row.figure} ({row.table.source})", f"  Difference {gap:+.2f}"]
-        for name in (name for name in outcomes[0].scores["protocols"] if name != row.protocol):
-            others = [summaries(outcome.scores)[name]["accuracy"] or 0.0 for outcome in outcomes]
-            lines.append(f"  By {name}, this run has {mean_and_deviation(others)}.")
+        for name in outcomes[0].scores["protocols"]:
+            if name != row.protocol:
+                lines.append(f"  By {name}, this run has {mean_and_deviation(_accuracies(outcomes, name))}.")
         return lines
 
     def _departures(self, outcome: Outcome) -> list[str]:
@@ -124,6 +124,10 @@ class Reproduction:
             lines.append(f"The command sets {' '.join(changes)}.")
         lines += row.departures
         return ["Known departures from the paper:", *(f"  - {line}" for line in lines)] if lines else []
+
+
+def _accuracies(outcomes: Sequence[Outcome], protocol: str) -> list[float]:
+    return [summaries(outcome.scores)[protocol]["accuracy"] or 0.0 for outcome in outcomes]
 
 
 def mean_and_deviation(values: Sequence[float]) -> str:
