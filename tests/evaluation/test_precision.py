@@ -5,12 +5,17 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import ucl_dist
 from tests.tiny import rescore
 from ucl_dist.cli import main
 from ucl_dist.engine import checkpoints
+from ucl_dist.engine.cpu import LinearAsConvolution
 
 VIT = ["model.backbone=timm/vit_tiny_patch16_224", "model.args={depth: 1, embed_dim: 24}", "stream.per_task=5"]
 
@@ -76,3 +81,35 @@ def test_embed_writes_no_features_that_are_not_finite(tiny, capsys):
     assert main(["embed", str(run.path), str(tiny.root / "test"), "--out", "out.npz"]) == 2
     assert "are not finite" in "".join(capsys.readouterr())
     assert not (tiny.folder / "out.npz").exists()
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    leading=st.lists(st.sampled_from([0, 1, 2, 5, 17]), max_size=3),
+    inputs=st.sampled_from([1, 3, 24, 100]),
+    outputs=st.sampled_from([1, 7, 96]),
+    has_bias=st.booleans(),
+    is_transposed=st.booleans(),
+)
+def test_a_linear_layer_as_a_convolution_gives_numpys_product(leading, inputs, outputs, has_bias, is_transposed):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((*leading, inputs), np.float32)
+    x = np.asfortranarray(x) if is_transposed else x
+    weight = rng.standard_normal((outputs, inputs), np.float32)
+    bias = rng.standard_normal(outputs, np.float32) * has_bias
+    with LinearAsConvolution():
+        found = F.linear(torch.from_numpy(x), torch.tensor(weight), bias=torch.tensor(bias) if has_bias else None)
+    np.testing.assert_allclose(found, x.astype(float) @ weight.T + bias, atol=1e-4)
+    assert found.is_contiguous()  # a network may take a view of it
+
+
+def test_a_cpu_embeds_a_vit_by_convolutions_and_gives_the_plain_networks_features(tiny):
+    pytest.importorskip("timm")
+    run = tiny.train(*VIT, "train.device=cpu")
+    with FlopCounterMode(display=False) as counter:
+        found = embedded(run, tiny.root / "test", "train.device=cpu")
+    assert torch.ops.aten.addmm not in counter.get_flop_counts()["Global"]
+    encoder = ucl_dist.load_encoder(run.path, task="last")
+    with torch.no_grad():
+        plain = encoder(encoder.preprocess([tiny.root / "test" / path for path in found["paths"]]))
+    np.testing.assert_allclose(found["features"], plain, atol=1e-4)

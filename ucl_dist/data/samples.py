@@ -59,7 +59,8 @@ class Samples:
         return digest([self.classes, self.groups, [x[ids].tolist() for x in by_id for ids in (self.bank, self.test)]])
 
     def describe(self) -> str:
-        stream = f"{sum(map(len, self.train)):,} training images in {len(self.train)} tasks"
+        tasks = "one task" if len(self.train) == 1 else f"{len(self.train)} tasks"
+        stream = f"{sum(map(len, self.train)):,} training images in {tasks}"
         if not self.classes:
             return f"{stream}, without labels. Accuracy needs labels: name a labelled set in data.labelled."
         lines = [f"{stream}, {len(self.test):,} to score; {len(self.classes)} classes: {listing(self.classes)}."]

@@ -1,10 +1,13 @@
-"""What training on a CPU needs."""
+"""What training and scoring on a CPU need."""
 
 import ctypes
 import platform
+from collections.abc import Callable
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -53,3 +56,21 @@ def avoid_single_columns(conv: nn.Conv2d) -> None:
 
 def _widen(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return F.pad(inputs[0], (0, 1)) if inputs[0].shape[-1] == 1 else inputs[0]
+
+
+class LinearAsConvolution(TorchFunctionMode):
+    """Within it, a linear layer over an image's tokens runs as a 1 x 1 convolution, which computes the same.
+
+    In fp32, PyTorch gives a linear layer to MKL and a convolution to oneDNN. On AMD's processors MKL is much slower.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_linear if func is F.linear else func)(*args, **(kwargs or {}))
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.dim() < 3 or weight.dim() != 2 or not input.numel():
+        return F.linear(input, weight, bias)
+    column = input.flatten(1, -2).unsqueeze(2).permute(0, 3, 1, 2)  # channels-last, so nothing is copied
+    output = F.conv2d(column, weight[:, :, None, None], bias)
+    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1).contiguous()

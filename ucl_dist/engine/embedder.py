@@ -1,7 +1,7 @@
 """The features of images as they are, without augmentation, with each rank doing its share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from ucl_dist.data.views.augmentation import random_views
 from ucl_dist.data.views.pixels import Images, Pixels, upload
 from ucl_dist.data.views.recipes import DRAWS, central_recipes
 from ucl_dist.data.views.render import render
+from ucl_dist.engine.cpu import LinearAsConvolution
 from ucl_dist.engine.ranks import Ranks
 from ucl_dist.runtime.console import progress_lines
 
@@ -51,7 +52,12 @@ def central_features(network: nn.Module, images: Images, config: Config, ranks: 
 
 
 def _features(network: nn.Module, crops: Tensor, ranks: Ranks) -> Tensor:
-    with ranks.autocast(crops.dtype != ranks.dtype), tensor_cores():
+    is_fp32_on_cpu = crops.is_cpu and crops.dtype == torch.float32
+    with (
+        ranks.autocast(crops.dtype != ranks.dtype),
+        tensor_cores(),
+        LinearAsConvolution() if is_fp32_on_cpu else nullcontext(),
+    ):
         return network(crops).to(ranks.dtype)
 
 

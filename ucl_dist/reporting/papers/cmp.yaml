@@ -8,11 +8,10 @@ departures: [order, held_out]
 notes:
   order: The classes come in another order than theirs.
   held_out: Their probe stops on the tenth of the images that the stream lacks, and ours on a tenth of all images.
-  sign: Our loss has the sign of their formula, which their released code reverses.
   size: Our crops are 16 px, where theirs are patches of 16 px enlarged to 32. That is a quarter of the arithmetic.
 datasets:
   cifar100: {words: [cifar100_cmp], images: {stream: 45000, test: 10000}}
 methods:
   simsiam: {words: [simsiam, cmp, views.blur_radius=6], published: [30.2 ± 0.7]}
-  byol: {words: [byol, cmp, views.blur_radius=6], published: [34.6 ± 0.7], departures: [sign]}
+  byol: {words: [byol, cmp, views.blur_radius=6], published: [34.6 ± 0.7]}
   mcc_muon: {words: [mcc_muon, data.size=16], departures: [size]}
