@@ -13,7 +13,7 @@ from tests.tiny import CHECKOUT
 from ucl_dist.cli import main, parse
 from ucl_dist.config.data import Data
 from ucl_dist.config.presets import PRESETS, kind
-from ucl_dist.data.shards.build import resolve_loader
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.experiments.grid import expand
 from ucl_dist.experiments.registry import Registry
 

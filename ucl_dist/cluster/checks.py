@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ucl_dist.config import Config
 from ucl_dist.data.samples import select
-from ucl_dist.data.shards.build import ShardStatus, resolve_loader
 from ucl_dist.data.shards.manifest import Manifest, settings_of, shard_folder
 from ucl_dist.data.shards.size_estimate import Outline, of_status
+from ucl_dist.data.shards.status import ShardStatus, resolve_loader
 from ucl_dist.data.streams import Stream
 from ucl_dist.evaluation.records import Results
 from ucl_dist.experiments.history import Fork, data_after_fork, identity_of

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from ucl_dist.config import Config
-from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.runtime.storage import file_digest, writing
 from ucl_dist.workflows.provenance import PACKAGE, SNAPSHOT_COMMIT, commit

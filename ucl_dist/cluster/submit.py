@@ -27,8 +27,8 @@ from ucl_dist.cluster.pack import Pack
 from ucl_dist.cluster.queue import FOLDER, Queue, Ticket, largest_array, load_ticket
 from ucl_dist.cluster.resources import RESERVED, SITES_MEMORY, Resources
 from ucl_dist.cluster.snapshot import copy_package, frozen_config
-from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.engine.devices import requirements
 from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.history import Stage

@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from ucl_dist.config import Config
-from ucl_dist.data.shards.build import ShardStatus
 from ucl_dist.data.shards.prepared import Prepared
+from ucl_dist.data.shards.status import ShardStatus
 from ucl_dist.data.sources.folders import natural
 from ucl_dist.runtime.console import silently
 from ucl_dist.runtime.errors import UserError

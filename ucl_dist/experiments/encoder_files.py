@@ -11,6 +11,7 @@ from ucl_dist.config.validation import validated
 from ucl_dist.data.sources.decode import DEEPEST
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.stored_keys import stored_stack
 from ucl_dist.models.description import Description, white_of
 from ucl_dist.runtime.storage import file_digest, read_json, read_text
 
@@ -52,7 +53,7 @@ def read_from_run(run: Run, name: str, registry: "Registry") -> SavedEncoder:
     from ucl_dist.engine import checkpoints
 
     weights, header = checkpoints.read(run.encoder(name))
-    keys = run.stored_stack()
+    keys = stored_stack(run)
     if "description" in header:
         description = validated(Description, header["description"])
     else:

@@ -17,6 +17,7 @@ from ucl_dist.experiments.initial_weights import with_starting_weights
 from ucl_dist.experiments.lineage import PIXELS
 from ucl_dist.experiments.plugin_presets import presets_of
 from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.stored_keys import stored_stack
 from ucl_dist.runtime.errors import UserError, listing, unknown
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def resolve_from(
     benchmarks = [name for name in names if kind(name) == "benchmarks"]
     if benchmarks:
         raise UserError(f"{run.path} has its benchmark already. Leave out {listing(benchmarks)}.")
-    tree = run.stored_stack({**own, "plugins": [str(path) for path in plugins]}).tree
+    tree = stored_stack(run, {**own, "plugins": [str(path) for path in plugins]}).tree
     if "run_dir" not in own:
         del tree["run_dir"]
     named = [Layer(str(run.path / "config.yaml"), "record", tree), *unfolded(names, _read_record)]

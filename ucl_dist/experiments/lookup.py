@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ucl_dist.config import Config
-from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import Manifest
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.evaluation.records import Keys
 from ucl_dist.experiments import migrations
 from ucl_dist.experiments.history import identity_of

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -15,10 +15,7 @@ import yaml
 
 from ucl_dist.config import Config
 from ucl_dist.config.data import Data
-from ucl_dist.config.layering import Stack, side_for
-from ucl_dist.config.presets import Layer
-from ucl_dist.config.schema import DEFAULTS
-from ucl_dist.config.text import Tree, flatten, parse_override, parse_tree
+from ucl_dist.config.text import Tree, parse_tree
 from ucl_dist.data.shards.manifest import Manifest, load_manifest
 from ucl_dist.data.shards.prepared import Past
 from ucl_dist.data.shards.seen import SEEN
@@ -43,8 +40,6 @@ START = "untrained"  # the starting encoder's name, whether or not it is pretrai
 ACCEPTED = "accepted"  # the newest encoder that is under no alarm
 STAGE = ".continuing"
 FOLDERS = ("checkpoints", "encoders", "plugins", "scores", "evaluations")
-COMMAND = Layer("the command line", "command", {})
-OPEN_SECTIONS = ("model.args", "views.groups", "eval.options")  # whose keys the user names
 
 
 class BusyError(UserError):
@@ -264,34 +259,6 @@ class Run:
         if copies:
             tree["plugins"] = [str(self.path / copy) for copy in copies]
         return tree
-
-    def stored_stack(
-        self, own: Tree | None = None, overrides: Sequence[str] = (), may_change: tuple[str, ...] = ()
-    ) -> Stack:
-        """Stack the run's config, then the command's `own` keys, then the user's.
-
-        Where config.yaml has been edited, what the run recorded of its training and its scoring counts.
-        """
-        recorded = {**(self.results()["scoring"] if self.finished else {}), **self.identity()}
-        recorded = {key: value for key, value in recorded.items() if key in DEFAULTS or key.startswith(OPEN_SECTIONS)}
-        recorded["data.keep_panoramas"] = self.keeps_panoramas
-        stack = Stack()
-        stack.set(self.config_tree(), COMMAND)
-        for section in OPEN_SECTIONS:
-            stack.clear(section)
-        stack.set({**recorded, **(own or {})}, COMMAND)
-        typed = {key: value for override in overrides for key, value in flatten(parse_override(override)).items()}
-        if str(typed.get("data.size")).isdecimal():  # an image is never shrunk below what the size needs
-            stack.set(
-                {"data.max_side": max(int(stack.value("data.max_side")), side_for(int(typed["data.size"])))}, COMMAND
-            )
-        for override in map(parse_override, overrides):
-            for key in flatten(override):
-                if not key.startswith(may_change):
-                    keys = [f"{name}*" if name.endswith(".") else name for name in may_change]
-                    raise UserError(f"{key} cannot change after training. Here you can set {listing(keys, 30)}.")
-            stack.set(override, COMMAND)
-        return stack
 
     def _written_config(self) -> Tree:
         path = self.path / "config.yaml"

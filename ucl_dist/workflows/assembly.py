@@ -10,9 +10,10 @@ import numpy as np
 from ucl_dist.config import Config
 from ucl_dist.data.frames import read_frames
 from ucl_dist.data.samples import Samples, SubsetSampler, by_class, select
-from ucl_dist.data.shards.build import ShardStatus, prepare
+from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.manifest import READERS, Manifest
 from ucl_dist.data.shards.size_estimate import of_catalog
+from ucl_dist.data.shards.status import ShardStatus
 from ucl_dist.data.streams import Stream
 from ucl_dist.data.views.pixels import Pixels
 from ucl_dist.engine import footprint

@@ -21,7 +21,8 @@ from ucl_dist.engine import checkpoints
 from ucl_dist.experiments.loading import accept, checked, resolve
 from ucl_dist.experiments.plugins import Plugin
 from ucl_dist.experiments.registry import Registry
-from ucl_dist.experiments.runs import COMMAND, Run
+from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.stored_keys import COMMAND
 from ucl_dist.runtime.console import silently
 from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.workflows.training import train

@@ -25,6 +25,7 @@ from ucl_dist.experiments.loading import accept, resolve
 from ucl_dist.experiments.record import with_subsets
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import ACCEPTED, EVALUATION_FORMAT, RUNS, START, Run, find_runs, target_of
+from ucl_dist.experiments.stored_keys import stored_stack
 from ucl_dist.reporting.summary import show_scores
 from ucl_dist.runtime.console import console
 from ucl_dist.runtime.errors import UserError, listing
@@ -48,7 +49,7 @@ class Request:
     def config(self, run: Run) -> Config:
         """A protocol of the run's own plug-ins is measured only if its plug-in is named."""
         config = stored_config(run, self.on, self.overrides, self.plugins)
-        own = run.stored_stack().tree["eval"]
+        own = stored_stack(run).tree["eval"]
         registry = Registry(self.plugins)
         absent = [
             name

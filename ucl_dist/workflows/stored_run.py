@@ -26,6 +26,7 @@ from ucl_dist.experiments.encoder_files import exported_hashes, run_of
 from ucl_dist.experiments.identity import ENCODING, FINGERPRINT, data_of, superseded
 from ucl_dist.experiments.registry import Registry
 from ucl_dist.experiments.runs import Run
+from ucl_dist.experiments.stored_keys import stored_stack
 from ucl_dist.runtime.errors import UserError, listing, unknown
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def stored_config(
         own["data.least_white"] = manifest.white if manifest and manifest.is_deep else 0
     elif loader == "direct" or record["scoring"][ENCODING] != "exact":
         own["data.loader"] = loader  # the other one might give other pixels
-    tree = run.stored_stack(own, overrides, may_change).tree
+    tree = stored_stack(run, own, overrides, may_change).tree
     config = validated(
         Config, {**tree, "objective": {"name": identity["objective.name"]}, "strategies": {}, "plugins": []}
     )

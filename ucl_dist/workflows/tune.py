@@ -13,6 +13,7 @@ from ucl_dist.experiments.grid import Planned
 from ucl_dist.experiments.identity import CODE, Identity, benchmark_name, differences, experiment, in_words
 from ucl_dist.experiments.loading import checked
 from ucl_dist.experiments.runs import Run, find_runs, folders_below
+from ucl_dist.experiments.stored_keys import stored_stack
 from ucl_dist.experiments.sweep_record import FOLDER, SweepRecord
 from ucl_dist.experiments.tuning_record import Choice, write_choices
 from ucl_dist.reporting.comparison import compare
@@ -143,7 +144,7 @@ def _on_the_test_split(run: Run, seed: str, tuning: Tuning) -> Config:
         raise needs_plugin(run, "This sweep has plug-ins.")
     own = {"seed": seed, "data.validation": None, "run_dir": None, "runs_dir": str(tuning.home)}
     plugins = [str(path) for path in tuning.plugins]
-    config = checked(run.stored_stack({**own, "plugins": plugins}, tuning.overrides, MAY_CHANGE).tree)
+    config = checked(stored_stack(run, {**own, "plugins": plugins}, tuning.overrides, MAY_CHANGE).tree)
     changes = differences(run.identity_as_today(config), experiment(config), shared_keys_only=True)
     edited = {key: pair for key, pair in changes.items() if key.startswith(CODE)}
     if edited:

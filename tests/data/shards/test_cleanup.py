@@ -14,7 +14,8 @@ from tests.data.shards.test_shards import betons, changed, everything
 from tests.images import write_classes, write_image
 from ucl_dist.cli import main
 from ucl_dist.config.data import Data
-from ucl_dist.data.shards.build import prepare, prune, resolve_loader
+from ucl_dist.data.shards.build import prepare, prune
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.data.views.pixels import Pixels
 from ucl_dist.runtime.errors import UserError
 

@@ -18,7 +18,7 @@ from tests.images import picture, write_classes, write_image
 from tests.tiny import assert_same_run, environment
 from tests.workflows.test_resuming import files_limited_to
 from ucl_dist.config.data import Data
-from ucl_dist.data.shards import build, reading
+from ucl_dist.data.shards import build, reading, status
 from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.reading import Reader
 from ucl_dist.data.sources.folders import images_in
@@ -27,7 +27,7 @@ from ucl_dist.data.views.pixels import Pixels
 from ucl_dist.runtime.errors import RunError, UserError
 from ucl_dist.runtime.storage import aside
 
-pytestmark = pytest.mark.skipif(build.resolve_loader(Data()) != "ffcv", reason="needs FFCV")
+pytestmark = pytest.mark.skipif(status.resolve_loader(Data()) != "ffcv", reason="needs FFCV")
 
 
 @pytest.fixture
@@ -147,12 +147,12 @@ def test_touched_or_moved_files_are_not_decoded_again_and_linked_ones_not_even_r
         assert prepare(data).manifest.fingerprint == fingerprint
         moved = changed(data, root=data.root.rename(tmp_path / "moved"))
         assert prepare(moved).manifest.fingerprint == fingerprint
-    assert build.ShardStatus(moved).current()
+    assert status.ShardStatus(moved).current()
 
 
 def test_data_that_has_just_been_checked_is_not_listed_unless_a_shard_is_damaged(data):
     manifest = prepare(data).manifest
-    with patch.object(build, "read_catalog", side_effect=AssertionError):
+    with patch.object(status, "read_catalog", side_effect=AssertionError):
         assert prepare(data, checked=True).manifest.fingerprint == manifest.fingerprint
     os.truncate(next(data.shards.glob("train-000*")), 100)
     assert all(entry.shard.is_whole(data.shards) for entry in prepare(data, checked=True).manifest.entries)
@@ -194,9 +194,9 @@ def test_another_datasets_shards_are_never_replaced(data, tmp_path):
 def test_an_edit_that_keeps_size_and_time_is_noticed(data):
     path = data.root / "train" / "a" / "0.png"
     Image.fromarray(picture(1)).save(path, "BMP")
-    status, _ = path.stat(), prepare(data)
+    stat, _ = path.stat(), prepare(data)
     Image.fromarray(picture(2)).save(path, "BMP")
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert np.array_equal(everything(data)[0], picture(2))
 
 
@@ -346,7 +346,7 @@ def test_a_run_is_the_same_whether_its_pixels_are_resident_or_pass_through_a_sma
 
 
 def listings_of_a_run(tiny):
-    with patch.object(build, "read_catalog", side_effect=build.read_catalog) as listed:
+    with patch.object(status, "read_catalog", side_effect=status.read_catalog) as listed:
         tiny.train("train.stop_after=1")
     return listed.call_count
 

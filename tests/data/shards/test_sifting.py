@@ -16,11 +16,11 @@ from PIL import Image
 from tests.images import write_classes
 from tests.months import PHOTOS, Updates, photo, photos_under, upload
 from ucl_dist.data.shards import examining, scan
-from ucl_dist.data.shards.build import ShardStatus
 from ucl_dist.data.shards.examining import is_blank
 from ucl_dist.data.shards.manifest import READERS
 from ucl_dist.data.shards.memory_pixels import MemoryPixels, write_memory_pixels
 from ucl_dist.data.shards.reading import Reader
+from ucl_dist.data.shards.status import ShardStatus
 from ucl_dist.data.sources.arrivals import Arrival
 from ucl_dist.runtime.errors import UserError
 from ucl_dist.runtime.locks import sharing

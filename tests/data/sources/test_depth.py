@@ -21,8 +21,9 @@ from tests.images import picture
 from tests.tiny import rescore
 from ucl_dist.cli import main
 from ucl_dist.config.data import Data
-from ucl_dist.data.shards.build import prepare, resolve_loader
+from ucl_dist.data.shards.build import prepare
 from ucl_dist.data.shards.reading import Reader
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.data.sources.decode import Reading, decode
 from ucl_dist.runtime.errors import UserError
 

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from ucl_dist.config.data import Data
-from ucl_dist.data.shards.build import ShardStatus
 from ucl_dist.data.shards.manifest import RAW_PIXELS, Entry, Manifest, reading_of
+from ucl_dist.data.shards.status import ShardStatus
 from ucl_dist.data.sources.catalog import Catalog, class_incremental, class_list, from_tasks, make_part
 from ucl_dist.data.sources.decode import decode
 from ucl_dist.data.sources.download import MissingDataError
@@ -71,8 +71,7 @@ def of_status(status: ShardStatus, current: Manifest | None) -> Outline:
     if current:
         return Outline(current, 0)
     if status.catalog is None:
-        status.build()  # there is nothing to build from, and this says so
-    assert status.catalog is not None
+        raise status.damage()
     return of_catalog(status.catalog, status.data)
 
 

@@ -9,9 +9,9 @@ from warnings import catch_warnings
 import torch
 
 from ucl_dist.config import Config
-from ucl_dist.data.shards.build import resolve_loader
 from ucl_dist.data.shards.manifest import shard_folder
 from ucl_dist.data.shards.size_estimate import Outline, of_data
+from ucl_dist.data.shards.status import resolve_loader
 from ucl_dist.data.views.pixels import resident_bytes
 from ucl_dist.engine import footprint
 from ucl_dist.engine.devices import gpu_share
